@@ -1,0 +1,3 @@
+from pykvweb.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,221 @@
+"""Runs one checked call on a cache's state: plan, build, then upload, run and download a chunk at a time."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pykvweb.checks import Floats
+from pykvweb.closing import Closing
+from pykvweb.device import Device
+from pykvweb.errors import CacheFullError, InputError
+from pykvweb.layouts import MAX_TOKENS, Indices
+from pykvweb.planner import CacheSpec, Operation, Plan
+from pykvweb.program import Program
+from pykvweb.store import Store
+
+
+@dataclass(frozen=True)
+class Call:
+    """An operation with its arrays. Token arrays are [batch, tokens, heads, head_dim], padded on the right."""
+
+    operation: Operation
+    q: Floats | None = None
+    k: Floats | None = None
+    v: Floats | None = None
+    q_lens: list[int] = field(default_factory=list)
+    kv_lens: list[int] = field(default_factory=list)
+    q_starts: list[int] | None = None  # where each row's first query stands; by default queries are the last tokens
+    bias: Floats | None = None  # four axes, each whole or of size 1
+    angles: NDArray[Any] | None = None  # turn rates, or with a table, [batch, tokens, pairs, 2]
+    sinks: Floats | None = None
+    norm_weights: Floats | None = None  # [2, head_dim]: Q's, then K's
+
+
+@dataclass(frozen=True)
+class Results:
+    out: Floats
+    lse: Floats | None
+    matrix: Floats | None  # [batch, queries, heads, keys]
+
+
+def row_table(kv_start: Any, kv_new: Any, kv_len: Any, q_start: Any, q_new: Any) -> NDArray[np.int32]:
+    """The array of struct Row in row.wgsl."""
+    return np.stack(np.broadcast_arrays(kv_start, kv_new, kv_len, q_start, q_new), axis=-1).astype(np.int32)
+
+
+class CacheState(Closing):
+    """A cache's buffers, slots and lengths. Calls on it take turns, and one that fails leaves the lengths alone."""
+
+    def __init__(self, device: Device, spec: CacheSpec) -> None:
+        self.device = device
+        self.spec = spec
+        self.store = Store(device, spec)
+        self.slots = spec.layout.new_slots(spec.batch, spec.capacity)
+        self.lengths = [0] * spec.batch
+        self.lock = asyncio.Lock()
+        self.closed = False
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise InputError("this cache is closed; make a new one")
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        async with self.lock:
+            self.require_open()
+            yield
+
+    def close(self) -> None:
+        self.closed = True
+        self.store.close()
+
+    def held_slots(self) -> list[Indices]:
+        """For each row, the slots of the tokens that it still holds, oldest first."""
+        reach = self.spec.layout.reach or MAX_TOKENS
+        return [
+            self.slots.locate(row, np.arange(max(length - reach, self.slots.oldest[row]), length, dtype=np.int64))
+            for row, length in enumerate(self.lengths)
+        ]
+
+    def grown(self, counts: list[int]) -> list[int]:
+        """The lengths after appending these counts, if they fit."""
+        for row, (length, count) in enumerate(zip(self.lengths, counts, strict=True)):
+            if length + count > self.spec.capacity:
+                raise CacheFullError(
+                    f"the cache is full: row {row} holds {length} tokens, and {count} more would pass its capacity of "
+                    f"{self.spec.capacity}; truncate it, or make a cache with a larger capacity"
+                )
+        return [length + count for length, count in zip(self.lengths, counts, strict=True)]
+
+    def reserve(self, lengths: list[int]) -> None:
+        """Give every position below these lengths a slot."""
+        self.slots.fit(lengths)
+        table = self.slots.table()
+        if table is not None:
+            self.store.write("pages", table)
+
+    async def run(self, call: Call) -> Results | None:
+        async with self.turn():
+            operation = call.operation
+            past = np.array(self.lengths)
+            final = self.grown(call.kv_lens) if operation.append else self.lengths
+            kv_len = max(*final, 1)
+            if call.bias is not None and call.bias.shape[3] not in (1, max(final)):
+                raise InputError(f"bias covers {call.bias.shape[3]} keys; it must cover all {max(final)}, or broadcast")
+            q_starts = np.array(call.q_starts or np.subtract(final, call.q_lens or 0))
+            passes = [
+                (part, Plan(self.spec, part.operation, tokens, kv_len, self.device.caps))
+                for part in _passes(call, q_starts.tolist() == self.lengths)
+                if (tokens := max(part.q_lens if part.operation.q_heads else part.kv_lens))
+            ]
+            if operation.q_heads:
+                self._require_held(call, q_starts, final, together=any(p.operation == operation for p, _ in passes))
+            results = _blank_results(call, self.spec, max(final))
+            try:
+                for part, plan in passes:
+                    await self._run_pass(part, plan, past, np.array(final), q_starts, results)
+                await self.device.check()
+                self.lengths = final
+            finally:
+                self.slots.fit(self.lengths)
+            return results
+
+    def _require_held(self, call: Call, q_starts: NDArray[Any], final: list[int], together: bool) -> None:
+        """A ring must still hold every key that the first query of each row sees."""
+        if self.spec.layout.reach is None:
+            return
+        for row, count in enumerate(call.q_lens):
+            oldest = max(self.slots.oldest[row], 0 if together else final[row] - self.slots.row_slots)
+            needed = max(int(q_starts[row]) + 1 - (call.operation.window or 0), 0)
+            if count and needed < oldest:
+                raise InputError(
+                    f"row {row}'s first query needs keys from position {needed}, and the ring holds them only from "
+                    f"{oldest}; give fewer queries, or pass k and v with them in a causal call"
+                )
+
+    async def _run_pass(
+        self, call: Call, plan: Plan, past: Any, final: Any, q_starts: Any, results: Results | None
+    ) -> None:
+        operation, chunk = call.operation, plan.chunk
+        with await Program.build(self.device, plan.recipe(), self.store.named) as program:
+            if operation.append and self.spec.layout.reach is None:
+                self.reserve(final.tolist())
+            _upload_fixed(program, call, self.spec)
+            for start in range(0, plan.q_len, chunk):
+                q_new = np.clip(np.subtract(call.q_lens or 0, start), 0, chunk) * bool(operation.q_heads)
+                kv_new = np.clip(np.subtract(call.kv_lens or 0, start), 0, chunk) * operation.append
+                kv_len = np.minimum(past + start + chunk, final) if operation.append else final
+                if operation.append and self.spec.layout.reach is not None:
+                    self.reserve(kv_len.tolist())  # a ring forgets only as it is overwritten
+                program.write("rows", row_table(past + start, kv_new, kv_len, q_starts + start, q_new))
+                _upload_chunk(program, call, start, chunk)
+                program.run()
+                if results and operation.q_heads:
+                    await _download_chunk(program, results, start, chunk, plan)
+                else:
+                    await self.device.check()
+
+
+def _passes(call: Call, aligned: bool) -> list[Call]:
+    """One pass where each query needs no later key than its own. Otherwise all keys go in first."""
+    operation = call.operation
+    if not (operation.q_heads and operation.append):
+        return [call]
+    if aligned and operation.ahead == 0 and call.q_lens == call.kv_lens and not operation.scores:
+        return [call]
+    write = Operation(rope=operation.rope, norm_eps=operation.norm_eps)
+    return [replace(call, operation=write), replace(call, operation=replace(operation, append=False))]
+
+
+def _blank_results(call: Call, spec: CacheSpec, kv_len: int) -> Results | None:
+    if call.q is None:
+        return None
+    shape = call.q.shape[:3]
+    return Results(
+        np.zeros((*shape, spec.v_head_dim), np.float32),
+        np.full(shape, -np.inf, np.float32) if call.operation.lse else None,
+        np.zeros((*shape, kv_len), np.float32) if call.operation.scores else None,
+    )
+
+
+def _window(values: NDArray[Any], axis: int, start: int, count: int) -> NDArray[Any]:
+    """`count` entries along an axis, with zeros past its end."""
+    part = values[(slice(None),) * axis + (slice(start, start + count),)]
+    missing = count - part.shape[axis]
+    return np.pad(part, [(0, missing * (i == axis)) for i in range(part.ndim)]) if missing else part
+
+
+def _upload_fixed(program: Program, call: Call, spec: CacheSpec) -> None:
+    rope = call.operation.rope
+    if call.angles is not None and rope and not rope.table:
+        program.write("angles", call.angles)
+    if call.sinks is not None and call.operation.sinks:
+        program.write("sinks", call.sinks)
+    if call.norm_weights is not None:
+        program.write("norm_weights", _window(call.norm_weights, 1, 0, spec.k_format.padded))
+
+
+def _upload_chunk(program: Program, call: Call, start: int, chunk: int) -> None:
+    operation = call.operation
+    arrays = [call.q] * bool(operation.q_heads) + [call.k, call.v] * operation.append
+    parts = [_window(x, 1, start, chunk).reshape(len(x), chunk, -1) for x in arrays if x is not None]
+    program.write("qkv", np.concatenate(parts, axis=-1))
+    if call.angles is not None and operation.rope and operation.rope.table:
+        program.write("angles", _window(call.angles, 1, start, chunk))
+    if call.bias is not None and call.bias.size and operation.bias:
+        program.write("bias", _window(call.bias, 2, start, chunk) if operation.bias[2] else call.bias)
+
+
+async def _download_chunk(program: Program, results: Results, start: int, chunk: int, plan: Plan) -> None:
+    for name, whole in vars(results).items():
+        if whole is not None and whole.size:
+            part = await program.read(name, (len(whole), chunk, *whole.shape[2:]))
+            count = min(chunk, plan.q_len - start)
+            whole[:, start : start + count] = part[:, :count]
+    if not np.isfinite(results.out[:, start : start + chunk]).all():
+        raise InputError("the scores or outputs overflow float32; scale q, k or v down")

@@ -1,0 +1,1 @@
+"""The command line. Host only: nothing here is imported in Pyodide."""

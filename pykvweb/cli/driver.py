@@ -1,0 +1,63 @@
+"""Runs a Python function in Pyodide, in a worker of a headless Chrome."""
+
+import json
+import urllib.parse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from playwright.async_api import Error as PlaywrightError
+
+import pykvweb
+from pykvweb import jobs, pins
+from pykvweb.cli import assets
+from pykvweb.cli.chrome import open_page
+from pykvweb.cli.server import Files, FileServer
+from pykvweb.errors import SetupError
+from pykvweb.host import Folder
+from pykvweb.llm.checkpoint import SMALL_FILES, read_checkpoint
+
+
+def folder_files(prefix: str, folder: Path) -> Files:
+    return {f"{prefix}{path.name}": path for path in folder.iterdir() if path.is_file()}
+
+
+async def model_files(source: Folder, prefix: str) -> Files:
+    """A model's files and no others of its folder. For a hub model, this downloads them."""
+    checkpoint = await read_checkpoint(source)
+    return {prefix + file: path for file in (*SMALL_FILES, *checkpoint.weight_files) if (path := source.path(file))}
+
+
+async def run_in_chrome(
+    entry: str, argument: Callable[[str], str], emit: jobs.Emit, files: Files, wheels: Sequence[Path] = ()
+) -> str:
+    """Await `entry` ("module:function") in Pyodide. `argument` is given the URL that `files` are served under."""
+    served: dict[str, Path | bytes] = {f"wheels/{wheel.name}": wheel for wheel in (*assets.wheels(), *wheels)}
+    served[f"wheels/pykvweb-{pykvweb.__version__}-py3-none-any.whl"] = assets.own_wheel()
+    wheel_urls = [urllib.parse.quote(name) for name in served]
+    served |= folder_files("", assets.WEB)
+    served |= folder_files("pyodide/", assets.package(pins.PYODIDE))
+    served |= folder_files("tokenizers/", assets.package(pins.TOKENIZERS))
+    with FileServer({**served, **files}) as server:
+        request = {
+            "wheels": wheel_urls,
+            "env": {"PYKVWEB_TOKENIZERS_URL": f"{server.url}tokenizers/{Path(pins.TOKENIZERS.files[0]).name}"},
+            "entry": entry,
+            "argument": argument(server.url),
+        }
+        async with open_page(f"{server.url}runner.html", lambda note: emit("note", note)) as page:
+            await page.expose_function("emit", emit)
+            try:
+                return str(await page.evaluate("(request) => runInWorker(request)", request))
+            except PlaywrightError as error:
+                lines = [line for line in error.message.splitlines() if line.strip() and not line.startswith(" ")]
+                raise SetupError(f"the job failed in Chrome: {lines[-1]}") from error
+
+
+async def run_job(job: str, options: Callable[[str], dict[str, Any]], emit: jobs.Emit, files: Files) -> dict[str, Any]:
+    """`jobs.run`, in Chrome."""
+
+    def request(url: str) -> str:
+        return json.dumps({"job": job, "options": options(url)})
+
+    return jobs.unwrap(await run_in_chrome("pykvweb.jobs:serve", request, emit, files))

@@ -1,0 +1,87 @@
+"""The `pykvweb` command: its arguments, and how results and errors are printed."""
+
+import argparse
+import asyncio
+import json
+import logging
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import pykvweb
+from pykvweb.cli import commands
+from pykvweb.formats import FORMATS
+
+_FORMAT_HELP = f"{', '.join(FORMATS)}, or K's and V's as q8,q4"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"pykvweb: {message}; see `{self.prog} --help`\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="pykvweb", description=pykvweb.__doc__)
+    parser.add_argument("--version", action="version", version=pykvweb.__version__)
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, help: str, gpu: bool) -> argparse.ArgumentParser:
+        sub = subparsers.add_parser(name, help=help, description=help)
+        sub.set_defaults(run=getattr(commands, name))
+        sub.add_argument("--json", action="store_true", help="print one JSON document")
+        if gpu:
+            sub.add_argument("--backend", choices=("browser", "native"), default="browser", help="default: browser")
+            sub.add_argument("--baseline", action="store_true", help="use default limits and no optional feature")
+        return sub
+
+    def shape(sub: argparse.ArgumentParser) -> None:
+        for flag, default in (("--q-heads", 32), ("--kv-heads", 8), ("--head-dim", 128)):
+            sub.add_argument(flag, type=int, default=default, metavar="N", help="default: %(default)s")
+
+    sub = command("generate", "answer one chat turn, streamed", gpu=True)
+    sub.add_argument("prompt", nargs="?", default="What is the capital of France?")
+    sub.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id, a folder or a URL")
+    sub.add_argument("--format", default="q8", help=f"{_FORMAT_HELP} (default: q8)")
+    sub.add_argument("--max-tokens", type=int, default=128, metavar="N", help="default: 128")
+    sub.add_argument("--capacity", type=int, metavar="N", help="tokens in the cache (default: 4096)")
+    sub.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    sub.add_argument("--seed", type=int, metavar="N")
+
+    sub = command("bench", "time attention beside onnxruntime-web and the device's bandwidth", gpu=True)
+    shape(sub)
+    sub.add_argument("--format", dest="formats", action="append", help="may be repeated (default: f16, q8, q4)")
+    sub.add_argument("--decode", type=int, nargs="*", metavar="N", help="context lengths to decode at")
+    sub.add_argument("--prefill", type=int, nargs="*", metavar="N", help="prompt lengths to prefill")
+    sub.add_argument("--repeats", type=int, metavar="N", help="timed runs of each decode case")
+    sub.add_argument("--no-peer", action="store_true", help="leave onnxruntime-web out")
+
+    sub = command("plan", "say what fits on default limits, which route runs, and why", gpu=False)
+    shape(sub)
+    sub.add_argument("--v-head-dim", type=int, metavar="N", help="default: --head-dim")
+    for flag, default in (("--q-len", 1), ("--capacity", 32768), ("--batch", 1), ("--page-size", 16)):
+        sub.add_argument(flag, type=int, default=default, metavar="N", help="default: %(default)s")
+    sub.add_argument("--format", default="q8", help=f"{_FORMAT_HELP} (default: q8)")
+    sub.add_argument("--layout", choices=("contiguous", "paged", "ring"), default="contiguous")
+    sub.add_argument("--window", type=int, metavar="N", help="keys that a query sees; a ring's size")
+    sub.add_argument("--subgroups", action="store_true", help="plan for a device with subgroups")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # its warnings repeat what our error says
+    printer = commands.Printer(args)
+    try:
+        try:
+            document, text = asyncio.run(args.run(args, printer))
+        finally:
+            if printer.mid_line:
+                print(flush=True)
+        if args.json or text:
+            print(json.dumps(document, indent=2) if args.json else text)
+    except pykvweb.Error as error:
+        print("pykvweb:", " ".join(str(error).split()), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,28 @@
+"""A base for whatever holds GPU memory or an open file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Self
+
+
+class Closing:
+    """Lets an object with `close` be used in a `with` statement."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    @contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        """For the steps that finish building it: a failure or a cancellation leaks nothing."""
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self.close()

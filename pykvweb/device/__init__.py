@@ -1,0 +1,34 @@
+"""The GPU: `navigator.gpu` in Pyodide, wgpu-py in CPython."""
+
+import sys
+from typing import Any
+
+from pykvweb.device.base import Buffer, Device, Shader, Step
+from pykvweb.errors import InputError
+
+__all__ = ["Buffer", "Device", "Shader", "Step", "open_device", "require_device"]
+
+
+async def open_device(*, baseline: bool = False, adopt: Any = None) -> Device:
+    """Open the fastest adapter with all of its limits, or with `baseline`, the default limits and no feature.
+
+    In Pyodide, `adopt` is a JavaScript GPUDevice to work on. Closing then frees our buffers and leaves it alive.
+    """
+    device: Device
+    if sys.platform == "emscripten":
+        from pykvweb.device.browser import open_browser_device
+
+        device = await open_browser_device(baseline, adopt)
+    else:
+        from pykvweb.device.native import open_native_device
+
+        if adopt is not None:
+            raise InputError("adopt takes a JavaScript GPUDevice, so it works in Pyodide only; leave it out")
+        device = open_native_device(baseline)
+    return device
+
+
+def require_device(device: object) -> Device:
+    if not isinstance(device, Device):
+        raise InputError(f"the device is a {type(device).__name__}; pass the result of `await kv.open_device()`")
+    return device

@@ -1,0 +1,148 @@
+"""The device on `navigator.gpu`, from Pyodide. replay.js does the encoding and collects the errors."""
+
+import base64
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import js
+from pyodide.code import run_js
+from pyodide.ffi import JsException, JsProxy, to_js
+
+from pykvweb.caps import LIMIT_NAMES, Caps
+from pykvweb.device.base import Device, Shader, Step, device_error
+from pykvweb.errors import InputError, NoAdapterError
+from pykvweb.recipe import PARAMS_BYTES
+
+_ABSENT = {
+    "insecure": "WebGPU is hidden because this page is not a secure context; serve it over https or from localhost",
+    "browser": "this browser has no WebGPU; use a current Chrome, Edge, Firefox or Safari",
+    "adapter": (
+        "the browser offers no WebGPU adapter; turn on graphics acceleration (see chrome://gpu), "
+        "or start Chrome with --enable-unsafe-webgpu to run on the CPU"
+    ),
+}
+
+
+@contextmanager
+def translated() -> Iterator[None]:
+    """Turn what replay.js throws into our errors."""
+    try:
+        yield
+    except JsException as error:
+        tagged = re.match(r"\[(\w+)\] (.*)", error.message, re.DOTALL)
+        kind, message = tagged.groups() if tagged else ("validation", error.message)
+        if kind == "absent":
+            raise NoAdapterError(_ABSENT[message]) from None
+        if kind == "input":
+            raise InputError("adopt must be a JavaScript GPUDevice, as adapter.requestDevice() gives") from None
+        raise device_error(kind, message) from None
+
+
+def plain(value: object) -> Any:
+    """Python lists and dicts as JavaScript arrays and objects."""
+    return to_js(value, dict_converter=js.Object.fromEntries, create_pyproxies=False)
+
+
+# Past 2 GiB of Python heap, only getBuffer finds the right bytes.
+_copy = run_js("(bytes, proxy) => { const view = proxy.getBuffer('u8'); view.data.set(bytes); view.release(); }")
+
+
+def to_python(array: Any) -> bytearray:
+    """A copy of a JavaScript Uint8Array."""
+    result = bytearray(array.length)
+    _copy(array, result)
+    return result
+
+
+async def import_url(url: str) -> Any:
+    return await run_js("(url) => import(url)")(url)
+
+
+async def import_script(path: Path) -> Any:
+    """Import a JavaScript module from the package's own folder, which no server needs to serve."""
+    return await import_url("data:text/javascript;base64," + base64.b64encode(path.read_bytes()).decode())
+
+
+async def open_browser_device(baseline: bool, adopt: Any) -> Device:
+    replay = await import_script(Path(__file__).with_name("replay.js"))
+    with translated():
+        raw = await replay.requestDevice(baseline, plain(list(LIMIT_NAMES.values()))) if adopt is None else adopt
+        bridge = replay.Gpu.new(raw)
+    info = raw.adapterInfo
+    software = bool(getattr(info, "isFallbackAdapter", False))
+    caps = Caps(software=software)
+    if not baseline:
+        caps = Caps(
+            **{field: int(getattr(raw.limits, name)) for field, name in LIMIT_NAMES.items()},
+            subgroups=raw.features.has("subgroups"),
+            subgroup_min=getattr(info, "subgroupMinSize", None) or caps.subgroup_min,
+            timestamps=raw.features.has("timestamp-query"),
+            software=software,
+        )
+    name = " ".join(filter(None, (info.vendor, info.architecture, info.description))) or "an unnamed adapter"
+    return BrowserDevice(bridge, caps, name, owned=adopt is None)
+
+
+class BrowserDevice(Device):
+    backend = "browser"
+    enable_subgroups = True
+
+    def __init__(self, bridge: Any, caps: Caps, adapter: str, owned: bool) -> None:
+        super().__init__(caps, adapter)
+        self.bridge = bridge
+        self.raw = bridge.device
+        self._owned = owned
+
+    def _allocate(self, nbytes: int, label: str) -> Any:
+        with translated():
+            return self.bridge.allocate(nbytes, label)
+
+    def _free(self, handle: Any) -> None:
+        handle.destroy()
+
+    def _write(self, handle: Any, data: Any, offset: int) -> None:
+        with translated():
+            if isinstance(data, JsProxy):
+                self.bridge.write(handle, offset, data)
+            else:
+                self.bridge.writeFromPython(handle, offset, memoryview(data).cast("B"))
+
+    async def _read(self, handle: Any, offset: int, nbytes: int) -> bytearray:
+        with translated():
+            return to_python(await self.bridge.read(handle, offset, nbytes))
+
+    async def _compile(self, shaders: Sequence[Shader]) -> list[Any]:
+        with translated():
+            return list(await self.bridge.compile(plain([vars(shader) for shader in shaders])))
+
+    def _record(self, steps: Sequence[Step]) -> Any:
+        described = [
+            {
+                "shader": self._pipelines[step.shader],
+                "params": {"buffer": step.params.handle, "offset": step.params_offset, "size": PARAMS_BYTES},
+                "buffers": [buffer.handle for buffer in step.buffers],
+                "grid": step.grid,
+            }
+            for step in steps
+        ]
+        with translated():
+            return self.bridge.record(plain(described))
+
+    def _submit(self, recordings: Sequence[Any]) -> None:
+        with translated():
+            self.bridge.replay(plain(list(recordings)))
+
+    async def _check(self) -> None:
+        with translated():
+            await self.bridge.check()
+
+    async def _time(self, recordings: Sequence[Any]) -> list[float]:
+        with translated():
+            return [float(elapsed) for elapsed in await self.bridge.time(plain(list(recordings)))]
+
+    def _close(self) -> None:
+        if self._owned:
+            self.raw.destroy()

@@ -1,0 +1,160 @@
+// The JavaScript side of the browser device. A dispatch costs 14 µs to encode from Python and 0.45 µs from here,
+// so Python records its steps once and replays them with one call. It knows nothing of attention.
+
+const USAGE = () => GPUBufferUsage.STORAGE | GPUBufferUsage.UNIFORM | GPUBufferUsage.COPY_SRC | GPUBufferUsage.COPY_DST;
+const FILTERS = { validation: "validation", "out-of-memory": "memory", internal: "internal" };
+
+// Python reads the kind back out of the message.
+const failure = (kind, message) => new Error(`[${kind}] ${message}`);
+
+export async function requestDevice(baseline, limitNames) {
+  if (!globalThis.navigator?.gpu) throw failure("absent", globalThis.isSecureContext ? "browser" : "insecure");
+  const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
+  if (!adapter) throw failure("absent", "adapter");
+  if (baseline) return adapter.requestDevice();
+  return adapter.requestDevice({
+    requiredFeatures: ["subgroups", "timestamp-query"].filter((name) => adapter.features.has(name)),
+    requiredLimits: Object.fromEntries(limitNames.map((name) => [name, adapter.limits[name]])),
+  });
+}
+
+export function encode(encoder, steps, timestampWrites) {
+  const pass = encoder.beginComputePass({ timestampWrites });
+  for (const { pipeline, group, grid } of steps) {
+    pass.setPipeline(pipeline);
+    pass.setBindGroup(0, group);
+    pass.dispatchWorkgroups(grid[0], grid[1], grid[2]);
+  }
+  pass.end();
+}
+
+export class Gpu {
+  #pending = [];
+  #lost = null;
+
+  constructor(device) {
+    if (!(device instanceof GPUDevice)) throw failure("input", "not a GPUDevice");
+    this.device = device;
+    device.lost.then((info) => (this.#lost = info.message || info.reason));
+  }
+
+  // Error scopes, not a listener: an adopted device's other errors stay its owner's.
+  #guarded(work) {
+    for (const filter of Object.keys(FILTERS)) this.device.pushErrorScope(filter);
+    try {
+      return work();
+    } finally {
+      const scopes = Object.values(FILTERS).reverse().map((kind) =>
+        this.device.popErrorScope().then((error) => error && { kind, message: error.message }, () => null));
+      this.#pending.push(...scopes);
+    }
+  }
+
+  async check() {
+    const errors = (await Promise.all(this.#pending.splice(0))).filter(Boolean);
+    if (this.#lost !== null) throw failure("lost", this.#lost);
+    // A failed allocation makes each later use of the buffer invalid: name the cause, not the effect.
+    const error = errors.find(({ kind }) => kind === "memory") ?? errors[0];
+    if (error) throw failure(error.kind, error.message);
+  }
+
+  allocate(size, label) {
+    return this.#guarded(() => this.device.createBuffer({ size, label, usage: USAGE() }));
+  }
+
+  write(buffer, offset, bytes) {
+    this.#guarded(() => this.device.queue.writeBuffer(buffer, offset, bytes));
+  }
+
+  // Past 2 GiB of Python heap only getBuffer finds the right bytes, and its view dies when the heap grows.
+  writeFromPython(buffer, offset, proxy) {
+    const view = proxy.getBuffer("u8");
+    try {
+      this.write(buffer, offset, view.data);
+    } finally {
+      view.release();
+    }
+  }
+
+  async read(buffer, offset, size) {
+    let staging;
+    const mapped = this.#guarded(() => {
+      staging = this.device.createBuffer({ size, usage: GPUBufferUsage.MAP_READ | GPUBufferUsage.COPY_DST });
+      const encoder = this.device.createCommandEncoder();
+      encoder.copyBufferToBuffer(buffer, offset, staging, 0, size);
+      this.device.queue.submit([encoder.finish()]);
+      return staging.mapAsync(GPUMapMode.READ).then(() => null, (error) => error);
+    });
+    try {
+      const [refusal] = await Promise.all([mapped, this.check()]);
+      // A mapping is aborted when its device goes, and that can be seen before `lost` settles.
+      if (refusal) throw failure(refusal.name === "AbortError" ? "lost" : "validation", refusal.message);
+      if (staging.mapState !== "mapped") throw failure("lost", "destroyed");
+      return new Uint8Array(staging.getMappedRange().slice(0));
+    } finally {
+      staging.destroy();
+    }
+  }
+
+  async compile(shaders) {
+    const started = this.#guarded(() => shaders.map(async ({ label, source, writable }) => {
+      const types = ["uniform", ...writable.map((flag) => (flag ? "storage" : "read-only-storage"))];
+      const layout = this.device.createBindGroupLayout({
+        entries: types.map((type, binding) => ({ binding, visibility: GPUShaderStage.COMPUTE, buffer: { type } })),
+      });
+      const pipeline = await this.device.createComputePipelineAsync({
+        label,
+        layout: this.device.createPipelineLayout({ bindGroupLayouts: [layout] }),
+        compute: { module: this.device.createShaderModule({ label, code: source }), entryPoint: "main" },
+      });
+      return { pipeline, layout };
+    }));
+    const results = await Promise.allSettled(started);
+    await this.check();
+    const refused = results.find(({ status }) => status === "rejected");
+    if (refused) throw failure("validation", refused.reason.message);
+    return results.map(({ value }) => value);
+  }
+
+  record(steps) {
+    return this.#guarded(() => steps.map(({ shader: { pipeline, layout }, params, buffers, grid }) => {
+      const resources = [params, ...buffers.map((buffer) => ({ buffer }))];
+      const entries = resources.map((resource, binding) => ({ binding, resource }));
+      return { pipeline, grid, group: this.device.createBindGroup({ layout, entries }) };
+    }));
+  }
+
+  replay(recordings, stamp) {
+    this.#guarded(() => {
+      for (const steps of recordings) {
+        const encoder = this.device.createCommandEncoder();
+        encode(encoder, steps, stamp?.());
+        this.device.queue.submit([encoder.finish()]);
+      }
+    });
+  }
+
+  time(recordings) {
+    return this.timePasses(recordings.length, (stamp) => this.replay(recordings, stamp));
+  }
+
+  // Microseconds of each compute pass that `work` opens with `stamp()` as its timestampWrites.
+  async timePasses(most, work) {
+    const querySet = this.#guarded(() => this.device.createQuerySet({ type: "timestamp", count: 2 * most }));
+    const ticks = this.device.createBuffer({ size: 16 * most, usage: GPUBufferUsage.QUERY_RESOLVE | GPUBufferUsage.COPY_SRC });
+    let count = 0;
+    try {
+      await work(() => ({ querySet, beginningOfPassWriteIndex: count++, endOfPassWriteIndex: count++ }));
+      this.#guarded(() => {
+        const encoder = this.device.createCommandEncoder();
+        encoder.resolveQuerySet(querySet, 0, count, ticks, 0);
+        this.device.queue.submit([encoder.finish()]);
+      });
+      const stamps = new BigInt64Array((await this.read(ticks, 0, 8 * count)).buffer);
+      return Array.from({ length: count / 2 }, (_, i) => Number(stamps[2 * i + 1] - stamps[2 * i]) / 1000);
+    } finally {
+      querySet.destroy();
+      ticks.destroy();
+    }
+  }
+}

@@ -1,0 +1,72 @@
+"""What every row format provides. A row is one head's K or V for one token."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pykvweb.checks import Floats
+from pykvweb.formats.rotation import Rotation
+from pykvweb.recipe import round_up
+
+PIECE = 8  # values in the unit that a kernel loads: 16 bytes of f16, one word of 4-bit codes
+
+Bytes = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class Format(ABC):
+    """A format at one head size. Rows are padded with zeros to whole pieces."""
+
+    dim: int
+
+    name: ClassVar[str]
+    template: ClassVar[str]  # the WGSL twin
+    bits: ClassVar[int]
+    scale_bytes: ClassVar[int] = 0
+    piece_type: ClassVar[str]  # the WGSL type of one piece's codes
+
+    @property
+    def padded(self) -> int:
+        return round_up(self.dim, PIECE)
+
+    @property
+    def pieces(self) -> int:
+        return self.padded // PIECE
+
+    @property
+    def quads(self) -> int:
+        return self.padded // 4
+
+    @property
+    def code_bytes(self) -> int:
+        return self.padded * self.bits // 8
+
+    @property
+    def row_bytes(self) -> int:
+        return self.code_bytes + self.scale_bytes
+
+    @property
+    def rotation(self) -> Rotation | None:
+        """The basis that codes are stored in. Queries are turned into it, and outputs back."""
+        return None
+
+    def encode(self, rows: Floats) -> tuple[Bytes, Bytes]:
+        """[..., dim] to codes [..., code_bytes] and scales [..., scale_bytes]."""
+        values = np.zeros((*rows.shape[:-1], self.padded), np.float32)
+        values[..., : self.dim] = rows
+        codes, scales = self._quantize(self.rotation.forward(values) if self.rotation else values)
+        return codes.view(np.uint8), scales.view(np.uint8)
+
+    def decode(self, codes: Bytes, scales: Bytes) -> Floats:
+        """The inverse of `encode`, less what quantizing lost."""
+        values = self._dequantize(np.ascontiguousarray(codes), np.ascontiguousarray(scales))
+        return (self.rotation.inverse(values) if self.rotation else values)[..., : self.dim]
+
+    @abstractmethod
+    def _quantize(self, values: Floats) -> tuple[NDArray[Any], NDArray[Any]]: ...
+
+    @abstractmethod
+    def _dequantize(self, codes: Bytes, scales: Bytes) -> Floats: ...

@@ -1,0 +1,43 @@
+"""What differs between a browser and CPython, the GPU aside: files and the tokenizer."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from pykvweb.errors import InputError, ModelError
+from pykvweb.host.files import Folder, Source, Stream
+from pykvweb.host.tokenizer import Tokenizer
+
+__all__ = ["Folder", "Source", "Stream", "Tokenizer", "load_tokenizer", "open_source"]
+
+
+def _half() -> ModuleType:
+    if sys.platform == "emscripten":
+        from pykvweb.host import browser as half
+    else:
+        from pykvweb.host import native as half
+    return half
+
+
+def open_source(model: object, token: str | None = None) -> Source:
+    """A URL, a folder or a hub id, tried in that order. The token goes to the hub alone."""
+    if not isinstance(model, str | os.PathLike) or not (name := os.fspath(model)):
+        raise InputError(f"model is {model!r}; it must be a hub id, a folder or a URL")
+    source: Source
+    if re.match("https?://", name):
+        source = _half().Url(name.rstrip("/"))
+    elif os.path.isdir(os.path.expanduser(name)):  # noqa: PTH111, PTH112 - these never raise on an odd name
+        source = Folder(name)
+    elif re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII) and len(name) < 200 and not Path(name).exists():
+        source = _half().hub(name, token)
+    else:
+        raise ModelError(f"model {name!r} is not a folder, a URL, or a hub id such as owner/name")
+    return source
+
+
+async def load_tokenizer(text: str) -> Tokenizer:
+    """From the text of a tokenizer.json."""
+    tokenizer: Tokenizer = await _half().load_tokenizer(text)
+    return tokenizer

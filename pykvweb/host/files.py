@@ -1,0 +1,98 @@
+"""Where a model's files come from. A source gives streams, so that weights never sit whole in memory."""
+
+from abc import ABC, abstractmethod
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from pykvweb.closing import Closing
+from pykvweb.errors import ModelError
+
+SMALL_FILE_BYTES = 64 << 20  # configs, templates and tokenizers
+
+
+class Stream(Closing, ABC):
+    """A file, read once from its start."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @abstractmethod
+    async def chunk(self, nbytes: int) -> Any:
+        """Up to `nbytes`, fewer only at the end, as `Device.write` takes them. A browser keeps them out of Python."""
+
+    @abstractmethod
+    def to_bytes(self, chunk: Any) -> bytes: ...
+
+    async def exactly(self, nbytes: int) -> Any:
+        chunk = await self.chunk(nbytes)
+        if len(chunk) < nbytes:
+            raise self.cut("it ends early")
+        return chunk
+
+    def cut(self, why: object) -> ModelError:
+        return ModelError(f"{self.name} is cut short ({why}); download it again")
+
+
+class Source(ABC):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @abstractmethod
+    async def open(self, file: str) -> Stream | None:
+        """None if there is no such file."""
+
+    async def text(self, file: str) -> str | None:
+        stream = await self.open(file)
+        if stream is None:
+            return None
+        with stream:
+            data = stream.to_bytes(await stream.chunk(SMALL_FILE_BYTES + 1))
+        if len(data) > SMALL_FILE_BYTES:
+            raise ModelError(f"{stream.name} is larger than the limit of {SMALL_FILE_BYTES >> 20} MiB for such a file")
+        try:
+            return data.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise ModelError(f"{stream.name} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
+
+
+class FileStream(Stream):
+    def __init__(self, name: str, file: BinaryIO) -> None:
+        super().__init__(name)
+        self._file = file
+
+    async def chunk(self, nbytes: int) -> bytes:
+        try:
+            return self._file.read(nbytes)
+        except (OSError, HTTPException) as error:
+            raise self.cut(error) from None
+
+    def to_bytes(self, chunk: Any) -> bytes:
+        return bytes(chunk)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Folder(Source):
+    def path(self, file: str) -> Path | None:
+        path = Path(self.name).expanduser() / file
+        return path if path.is_file() else None
+
+    async def open(self, file: str) -> Stream | None:
+        path = self.path(file)
+        try:
+            return FileStream(f"{self.name}/{file}", path.open("rb")) if path else None
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error.strerror}") from None
+
+
+def refusal(name: str, status: int) -> ModelError:
+    """What an HTTP status means for someone who asked for a model."""
+    advice = {
+        401: "it does not exist, or it is private or gated; check the name, or give a token (token=, or HF_TOKEN)",
+        403: "access is refused; check the name, accept the model's terms on its page, and give a token that may "
+        "read it (token=, or HF_TOKEN)",
+        404: "it was not found; check the name",
+    }
+    return ModelError(f"cannot fetch {name} (HTTP {status}): {advice.get(status, 'the server failed; try again')}")

@@ -1,0 +1,78 @@
+"""Files and the tokenizer in CPython."""
+
+import urllib.error
+import urllib.parse
+import urllib.request
+from collections.abc import Sequence
+from http.client import HTTPException
+from pathlib import Path
+
+import huggingface_hub
+import tokenizers
+from huggingface_hub import errors as hub_errors
+
+from pykvweb.errors import ModelError
+from pykvweb.host.files import FileStream, Folder, Source, Stream, refusal
+
+
+class Url(Source):
+    async def open(self, file: str) -> Stream | None:
+        url = f"{self.name}/{urllib.parse.quote(file)}"
+        try:
+            return FileStream(url, urllib.request.urlopen(url, timeout=60))
+        except urllib.error.HTTPError as error:
+            if error.code == 404:
+                return None
+            raise refusal(url, error.code) from None
+        except (OSError, ValueError, HTTPException) as error:
+            raise ModelError(f"cannot fetch {url}: {error}; check the address and the network") from None
+
+
+class Hub(Folder):
+    """huggingface_hub downloads each file on first use, with progress, into its own cache."""
+
+    def __init__(self, name: str, token: str | None) -> None:
+        super().__init__(name)
+        self._token = token
+
+    def path(self, file: str) -> Path | None:
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.name, file, token=self._token))
+        except Exception as error:  # the hub's errors share no base with its HTTP library's
+            for cause in (error, error.__cause__):
+                if isinstance(cause, hub_errors.HfHubHTTPError):
+                    if cause.response.status_code == 404:
+                        return None
+                    raise refusal(f"model {self.name}", cause.response.status_code) from None
+            offline = isinstance(error, hub_errors.LocalEntryNotFoundError)
+            if offline and self._has_cached_weights() and not file.endswith(".safetensors"):
+                return None  # weights are fetched last, so the run that fetched them found no such file
+            why = "it is not cached, and the hub cannot be reached" if offline else " ".join(str(error).split())
+            raise ModelError(f"cannot fetch {file} of model {self.name}: {why}") from None
+
+    def _has_cached_weights(self) -> bool:
+        config = huggingface_hub.try_to_load_from_cache(self.name, "config.json")
+        return isinstance(config, str) and any(Path(config).parent.glob("*.safetensors"))
+
+
+hub = Hub
+
+
+class NativeTokenizer:
+    def __init__(self, text: str) -> None:
+        self._inner = tokenizers.Tokenizer.from_str(text)
+        self._inner.no_truncation()
+        self._inner.no_padding()
+
+    def encode(self, text: str, special: bool) -> list[int]:
+        return list(self._inner.encode(text, add_special_tokens=special).ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._inner.decode(list(ids), skip_special_tokens=True))
+
+
+async def load_tokenizer(text: str) -> NativeTokenizer:
+    try:
+        return NativeTokenizer(text)
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise ModelError(f"tokenizer.json cannot be read: {error}") from None

@@ -1,0 +1,74 @@
+"""What the commands do on a GPU. The same code runs in CPython, and in Pyodide behind web/worker.js."""
+
+import json
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from pykvweb import errors
+from pykvweb.device import Device, open_device
+from pykvweb.llm import load
+from pykvweb.measure.bench import Settings, bench
+
+Emit = Callable[[str, str], None]  # "text" for the answer, "note" for the person waiting
+
+
+async def _generate(device: Device, emit: Emit, prompt: str, max_tokens: int, **options: Any) -> dict[str, Any]:
+    sampling = {name: options.pop(name) for name in ("temperature", "seed")}
+    if isinstance(options["format"], list):  # JSON has no tuples
+        options["format"] = tuple(options["format"])
+    emit("note", "loading the model")
+    with await load(device=device, **options) as llm:
+        route = llm.session.plans(1)[0].route
+        emit("note", f"cache: {llm.format}, {llm.capacity} tokens, {llm.cache_bytes:,} bytes; route: {route}")
+        pieces, started, first = [], time.perf_counter(), 0.0
+        async for piece in llm.generate([{"role": "user", "content": prompt}], max_tokens, **sampling):
+            first = first or time.perf_counter()
+            pieces.append(piece.text)
+            emit("text", piece.text)
+        ended = time.perf_counter()
+        # The first token carries the prompt's cost, so the rate leaves it out where it can.
+        rate = (len(pieces) - 1) / (ended - first) if len(pieces) > 1 else len(pieces) / (ended - started)
+        return {
+            "text": "".join(pieces),
+            "format": llm.format,
+            "route": route,
+            "cache_bytes": llm.cache_bytes,
+            "tokens": len(pieces),
+            "first_token_seconds": (first or ended) - started,
+            "tokens_per_second": rate,
+        }
+
+
+async def _bench(device: Device, emit: Emit, **options: Any) -> dict[str, Any]:
+    return await bench(device, Settings(**options), lambda note: emit("note", note))
+
+
+_JOBS: dict[str, Callable[..., Awaitable[dict[str, Any]]]] = {"generate": _generate, "bench": _bench}
+
+
+async def run(job: str, options: dict[str, Any], emit: Emit) -> dict[str, Any]:
+    device = await open_device(baseline=options.pop("baseline", False))
+    try:
+        software = device.caps.software
+        emit("note", f"adapter: {device.adapter}" + (" (software: this runs on the CPU, slowly)" if software else ""))
+        result = await _JOBS[job](device, emit, **options)
+        return {"backend": device.backend, "adapter": device.adapter, "software": software, **result}
+    finally:
+        device.close()
+
+
+async def serve(request: str, emit: Emit) -> str:
+    """`run`, in JSON, which is what crosses between the worker and the host. Our errors cross as data."""
+    try:
+        return json.dumps({"result": await run(**json.loads(request), emit=emit)})
+    except errors.Error as error:
+        return json.dumps({"error": type(error).__name__, "message": str(error)})
+
+
+def unwrap(reply: str) -> dict[str, Any]:
+    """What `serve` returned, as `run` would have returned or raised it."""
+    fields = json.loads(reply)
+    if "error" in fields:
+        raise getattr(errors, fields["error"])(fields["message"])
+    return dict(fields["result"])

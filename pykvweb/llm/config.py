@@ -1,0 +1,59 @@
+"""A model's JSON files, with errors that name the file and the field."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from pykvweb import checks
+from pykvweb.errors import InputError, ModelError
+from pykvweb.host import Source
+
+
+def parse_object(name: str, text: str | bytes) -> dict[str, Any]:
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{name} is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise ModelError(f"{name} holds a {type(fields).__name__}; it must hold a JSON object")
+    return fields
+
+
+async def read_object(source: Source, file: str) -> dict[str, Any] | None:
+    text = await source.text(file)
+    return None if text is None else parse_object(f"{source.name}/{file}", text)
+
+
+@dataclass(frozen=True)
+class Config:
+    """config.json. A field that is null counts as absent."""
+
+    fields: dict[str, Any]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = self.fields.get(name)
+        return default if value is None else value
+
+    def integer(self, name: str, default: int | None = None, high: int = 1 << 24) -> int:
+        try:
+            return checks.integer(name, self.get(name, default), 1, high)
+        except InputError as error:
+            raise ModelError(f"config.json: {error}") from None
+
+    def positive(self, name: str, default: float) -> float:
+        try:
+            return checks.number(name, self.get(name, default), 0, above=True)
+        except InputError as error:
+            raise ModelError(f"config.json: {error}") from None
+
+    def section(self, *names: str) -> "Config":
+        """The object under the first of these names that is present."""
+        fields = next((self.fields[name] for name in names if self.get(name) is not None), {})
+        if not isinstance(fields, dict):
+            raise ModelError(f"config.json: {' or '.join(names)} is {fields!r}; it must be an object")
+        return Config(fields)
+
+    def require(self, name: str, supported: object) -> None:
+        """Refuse a feature by name, where going on would give wrong answers."""
+        if self.get(name, supported) != supported:
+            raise ModelError(f"config.json has {name}={self.get(name)!r}; pykvweb supports only {supported!r}")

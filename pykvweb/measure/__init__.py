@@ -1,0 +1,1 @@
+"""Measurements that run on the device itself, in a tab or natively."""

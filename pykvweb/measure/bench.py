@@ -1,0 +1,104 @@
+"""Times one attention layer beside onnxruntime-web and the device's bandwidth. No output is timed unchecked."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from pykvweb import checks
+from pykvweb.cache import KVCache
+from pykvweb.device import Device
+from pykvweb.errors import DeviceError, InputError
+from pykvweb.measure.bandwidth import read_bandwidth
+from pykvweb.measure.cases import Case, Oracle, random_tokens, time_ours
+from pykvweb.planner import CacheSpec
+
+MAX_VALUES = 1 << 27  # in one input array: three of these and their copies must fit in a tab
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Lengths left as None suit the adapter: full size on a GPU, and small on software."""
+
+    q_heads: int = 32
+    kv_heads: int = 8
+    head_dim: int = 128
+    formats: Sequence[str] = ("f16", "q8", "q4")
+    decode: Sequence[int] | None = None
+    prefill: Sequence[int] | None = None
+    repeats: int | None = None
+    peer_url: str | None = None  # the folder of onnxruntime-web's files
+
+    def __post_init__(self) -> None:
+        for format in self.formats:
+            CacheSpec.checked(self.kv_heads, self.head_dim, 1, format=format).group(self.q_heads)
+        for length in self.decode or ():
+            checks.integer("a decode length", length, 2, MAX_VALUES // (self.kv_heads * self.head_dim))
+        for length in self.prefill or ():
+            checks.integer("a prefill length", length, 1, MAX_VALUES // (self.q_heads * self.head_dim))
+        if self.repeats is not None:
+            checks.integer("repeats", self.repeats, 1, 500)
+        if self.peer_url and sys.platform != "emscripten":
+            raise InputError("onnxruntime-web runs in a browser only; leave peer_url out")
+
+
+async def bench(device: Device, settings: Settings, note: Callable[[str], None]) -> dict[str, Any]:
+    if not device.caps.timestamps:
+        raise DeviceError(f"{device.adapter} has no timestamp queries, so its kernels cannot be timed")
+    small = device.caps.software
+    decode = ((256,) if small else (1024, 4096, 16384, 32768)) if settings.decode is None else settings.decode
+    prefill = ((16,) if small else (1024, 4096)) if settings.prefill is None else settings.prefill
+    repeats = settings.repeats or (8 if small else 96)
+    peer = None
+    if settings.peer_url:
+        from pykvweb.measure.peer import Peer
+
+        peer = await Peer.open(settings.peer_url, device)
+    bandwidth = await read_bandwidth(device)
+    longest = max((1, *decode, *prefill))
+    k, v = (random_tokens(seed, longest, settings.kv_heads, settings.head_dim) for seed in (1, 2))
+
+    rows = []
+    for kind, length in [*(("decode", n) for n in decode), *(("prefill", n) for n in prefill)]:
+        q = random_tokens(3, 1 if kind == "decode" else length, settings.q_heads, settings.head_dim)
+        case = Case(q, k[:, :length], v[:, :length])
+        for format in settings.formats:
+            note(f"{kind} {length} {format}")
+            row = await _measure(device, case, format, peer, repeats if kind == "decode" else max(repeats // 12, 1))
+            if kind == "decode":
+                row["floor_microseconds"] = row["cache_bytes"] / bandwidth * 1e6
+            else:
+                # Two products, two operations a multiply-add, over the causal half.
+                row["tflops"] = 2 * q.size * (length + 1) / row["microseconds"] / 1e6
+            rows.append({"kind": kind, "length": length, "format": format, **row})
+    shape = {name: getattr(settings, name) for name in ("q_heads", "kv_heads", "head_dim")}
+    return {**shape, "peer": peer and peer.name, "bandwidth_gb_per_second": bandwidth / 1e9, "cases": rows}
+
+
+async def _filled(device: Device, case: Case, format: str) -> tuple[KVCache, Oracle]:
+    _, length, kv_heads, head_dim = case.k.shape
+    cache = KVCache(device, kv_heads, head_dim, length, format=format)
+    with cache.closed_on_error():
+        await cache.append(case.k, case.v)
+        return cache, await Oracle.over(case, cache)
+
+
+async def _measure(device: Device, case: Case, format: str, peer: Any, repeats: int) -> dict[str, Any]:
+    cache, oracle = await _filled(device, case, format)
+    try:
+        row = {**asdict(await time_ours(case, cache, oracle, repeats)), "cache_bytes": cache.nbytes}
+        if peer is None:
+            return row
+        bits = cache.spec.k_format.bits if cache.spec.k_format.scale_bytes else 0
+        try:
+            if peer.format(bits) != format:
+                cache.close()
+                cache, oracle = await _filled(device, case, peer.format(bits))
+        except InputError as error:
+            return row | {"peer": {"bits": bits, "skipped": str(error)}}
+        row["peer"] = {"bits": bits, **await peer.time(case, bits, cache, oracle, repeats)}
+        if "microseconds" in row["peer"]:
+            row["speedup"] = row["peer"]["microseconds"] / row["microseconds"]
+        return row
+    finally:
+        cache.close()

@@ -1,0 +1,150 @@
+"""A checked plan: route, chunk, splits and bytes, worked out in integers with no GPU. The runtime runs these."""
+
+import logging
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from pykvweb import checks
+from pykvweb.caps import Caps
+from pykvweb.errors import InputError, PlanError
+from pykvweb.formats import FormatChoice
+from pykvweb.layouts import MAX_TOKENS, Layout
+from pykvweb.planner.dispatches import Run
+from pykvweb.planner.routes import THREADS, Route, choose_route
+from pykvweb.planner.sizing import Sizer
+from pykvweb.planner.spec import CacheSpec, Operation, Turn
+from pykvweb.planner.storage import cache_buffers, plan_segments
+from pykvweb.recipe import Recipe
+
+_log = logging.getLogger("pykvweb")
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """How `q_len` tokens a row run against up to `kv_len` keys. Making one raises if they cannot."""
+
+    spec: CacheSpec
+    operation: Operation
+    q_len: int
+    kv_len: int
+    caps: Caps
+
+    def __post_init__(self) -> None:
+        self._check(self.recipe())
+        _log.debug("%r", self)
+
+    def __repr__(self) -> str:
+        return f"<plan: route {self.route}, {self.chunk} tokens a run, {self.splits} splits>"
+
+    @cached_property
+    def _choice(self) -> tuple[Route | None, dict[str, str]]:
+        return choose_route(self.spec, self.operation, self.q_len, self.caps) if self.operation.q_heads else (None, {})
+
+    @cached_property
+    def _run(self) -> Run:
+        segments = plan_segments(self.spec, self.caps)
+        sizer = Sizer(self.spec, self.operation, self.caps, len(segments), self.kv_len)
+        route = self._choice[0]
+        tokens = sizer.chunk(route, self.q_len)
+        return Run(sizer, segments, route, tokens, sizer.splits(route, tokens) if route else 0, "")
+
+    @property
+    def route(self) -> str:
+        return self._run.route.name if self._run.route else "append"
+
+    @property
+    def refused(self) -> dict[str, str]:
+        """Why each route before the chosen one was refused."""
+        return self._choice[1]
+
+    @property
+    def chunk(self) -> int:
+        """Tokens a row in one run, which is one submit."""
+        return self._run.tokens
+
+    @property
+    def splits(self) -> int:
+        return self._run.splits
+
+    @property
+    def segments(self) -> int:
+        return len(self._run.segments)
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(cache_buffers(self.spec, self._run.segments).values())
+
+    @cached_property
+    def workspace(self) -> dict[str, int]:
+        """Bytes of each buffer: enough for every shorter cache, query and batch, with or without the small options."""
+        small = {"rope": self.operation.rope or Turn(self.spec.head_dim), "sinks": True, "lse": True, "norm_eps": 0.0}
+        sizer = replace(self._run.sizer, operation=replace(self.operation, **small))  # type: ignore[arg-type]
+        routes = [choose_route(self.spec, self.operation, q_len, self.caps)[0] for q_len in (1, self.q_len)]
+        return sizer.envelope(routes, self.q_len)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return sum(self.workspace.values())
+
+    def recipe(self, prefix: str = "") -> Recipe:
+        """One run. It borrows the cache's buffers, under their names with `prefix` before them."""
+        run = replace(self._run, prefix=prefix)
+        partials = self.spec.batch * run.tokens * self.operation.q_heads * run.splits
+        return Recipe(run.sizer.workspace(run.route, run.tokens, partials), tuple(run.dispatches()))
+
+    def explain(self) -> str:
+        spec = self.spec
+        lines = [f"route: {self.route}", *(f"  not {name}: {why}" for name, why in self.refused.items())]
+        lines.append(f"each run: {self.chunk} of {self.q_len} queries a row, over {self.splits} split(s) a segment")
+        lines.append(
+            f"cache: {self.cache_bytes:,} bytes in {self.segments} segment(s); "
+            f"K {spec.k_format.name}, V {spec.v_format.name}, {spec.layout}"
+        )
+        lines.append(f"workspace: at most {self.workspace_bytes:,} bytes")
+        lines += [f"  {name}: {nbytes:,}" for name, nbytes in self.workspace.items()]
+        return "\n".join(lines)
+
+    def _check(self, recipe: Recipe) -> None:
+        """Fail closed: hold the finished recipe against the limits, whatever sized it."""
+        caps, route = self.caps, self._run.route
+        quads = max(self.spec.k_format.quads, self.spec.v_format.quads)
+        needs = [
+            ("threads in a workgroup", max(2 * THREADS, quads), caps.workgroup_threads),
+            ("bytes of workgroup memory", max(route.workgroup_bytes if route else 0, 48 * 256), caps.workgroup_bytes),
+            *((f"bytes in the {name} buffer", nbytes, caps.block_bytes) for name, nbytes in recipe.buffers.items()),
+            *(("workgroups on a grid axis", max(step.grid), caps.grid_axis) for step in recipe.dispatches),
+            *(("storage bindings", len(step.buffers), caps.storage_bindings) for step in recipe.dispatches),
+        ]
+        for what, needed, limit in needs:
+            if needed > limit:
+                raise PlanError(f"this call needs {needed} {what}, and the device allows {limit}; use a smaller shape")
+
+
+def plan(
+    *,
+    q_heads: int,
+    kv_heads: int,
+    head_dim: int,
+    q_len: int = 1,
+    capacity: int,
+    batch: int = 1,
+    format: FormatChoice = "q8",
+    caps: Caps | None = None,
+    v_head_dim: int | None = None,
+    layout: Layout | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    bias: bool = False,
+) -> Plan:
+    """Plan `kv.attention` on a full cache, with no GPU. `caps` is `gpu.caps`, or by default `Caps.baseline()`."""
+    spec = CacheSpec.checked(kv_heads, head_dim, capacity, batch, v_head_dim, format, layout)
+    caps = Caps.baseline() if caps is None else caps
+    if not isinstance(caps, Caps):
+        raise InputError(f"caps is {caps!r}; it must be kv.Caps.baseline(), or a device's caps")
+    operation = Operation(
+        q_heads=spec.group(q_heads) * spec.kv_heads,
+        window=spec.window(window),
+        ahead=0 if causal else None,
+        bias=(True,) * 4 if bias else None,
+    )
+    return Plan(spec, operation, checks.integer("q_len", q_len, 1, MAX_TOKENS), spec.capacity, caps)

@@ -1,0 +1,103 @@
+"""What is asked for, as checked and frozen data: the shape of a cache, and one operation on it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pykvweb import checks
+from pykvweb.errors import InputError
+from pykvweb.formats import FORMATS, Format, format_names
+from pykvweb.layouts import MAX_TOKENS, Contiguous, Layout
+
+Stage = Literal["product", "softcap", "masked", "softmax"]
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    kv_heads: int
+    capacity: int
+    batch: int
+    k_format: Format
+    v_format: Format
+    layout: Layout
+
+    @classmethod
+    def checked(
+        cls,
+        kv_heads: object,
+        head_dim: object,
+        capacity: object,
+        batch: object = 1,
+        v_head_dim: object = None,
+        format: object = "q8",
+        layout: object = None,
+    ) -> "CacheSpec":
+        k_name, v_name = format_names(format)
+        k_dim = checks.integer("head_dim", head_dim)
+        v_dim = k_dim if v_head_dim is None else checks.integer("v_head_dim", v_head_dim)
+        layout = Contiguous() if layout is None else layout
+        if not isinstance(layout, Layout):
+            raise InputError(f"layout is {layout!r}; it must be kv.Contiguous(), kv.Paged(...) or kv.Ring(...)")
+        return cls(
+            checks.integer("kv_heads", kv_heads),
+            checks.integer("capacity", capacity, 1, MAX_TOKENS),
+            checks.integer("batch", batch),
+            FORMATS[k_name](k_dim),
+            FORMATS[v_name](v_dim),
+            layout,
+        )
+
+    @property
+    def head_dim(self) -> int:
+        return self.k_format.dim
+
+    @property
+    def v_head_dim(self) -> int:
+        return self.v_format.dim
+
+    def group(self, q_heads: object) -> int:
+        """Query heads for each kv head."""
+        count = checks.integer("q_heads", q_heads)
+        if count % self.kv_heads:
+            raise InputError(f"{count} query heads cannot share {self.kv_heads} kv heads; use a multiple of kv_heads")
+        return count // self.kv_heads
+
+    def window(self, asked: object) -> int | None:
+        """The window in force: the one asked for, or a ring's own."""
+        reach = self.layout.reach
+        if asked is None:
+            return reach
+        window = checks.integer("window", asked)
+        if reach is not None and window > reach:
+            raise InputError(f"window is {window}, but this ring holds {reach} tokens; leave window out, or lower it")
+        return min(window, MAX_TOKENS)
+
+
+@dataclass(frozen=True)
+class Turn:
+    """RoPE as the kernel sees it. With `table`, each token's angles are given; without, they follow its position."""
+
+    dims: int
+    interleaved: bool = False
+    table: bool = False
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One pass over a cache. With no query heads, it only appends."""
+
+    q_heads: int = 0
+    append: bool = True
+    window: int | None = None  # keys seen up to the token, itself included
+    ahead: int | None = 0  # keys seen after the token: 0 is causal, None is all
+    scale: float = 1.0
+    softcap: float | None = None
+    sinks: bool = False
+    bias: tuple[bool, ...] | None = None  # whether it varies along batch, heads, queries and keys
+    rope: Turn | None = None
+    norm_eps: float | None = None  # QK-norm
+    lse: bool = False
+    scores: Stage | None = None  # also give the score matrix, as it is after this stage
+
+    def token_values(self, spec: CacheSpec) -> int:
+        """Floats that each token has in the packed input."""
+        return self.q_heads * spec.head_dim + self.append * spec.kv_heads * (spec.head_dim + spec.v_head_dim)

@@ -1,0 +1,62 @@
+"""How a cache's slots are spread over buffers."""
+
+from dataclasses import dataclass
+
+from pykvweb.caps import Caps
+from pykvweb.errors import PlanError
+from pykvweb.formats import Format
+from pykvweb.layouts import MAX_TOKENS
+from pykvweb.planner.spec import CacheSpec
+from pykvweb.recipe import ceil_div, round_up
+
+MAX_SEGMENTS = 256  # each costs two dispatches in every call
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A run of slots with one buffer for K and one for V. Each is [kv head, slot] codes, then [kv head, slot] scales."""
+
+    index: int
+    first_slot: int
+    slots: int
+
+    def name(self, side: str) -> str:
+        return f"{side}{self.index}"
+
+
+def plan_segments(spec: CacheSpec, caps: Caps) -> tuple[Segment, ...]:
+    widest = max(spec.head_dim, spec.v_head_dim)
+    # The kernel that writes a row holds it in one workgroup, four channels to a thread.
+    if widest > 4 * Caps().workgroup_threads:
+        raise PlanError(f"head size {widest} is past the limit of {4 * Caps().workgroup_threads}; use smaller heads")
+    if spec.batch > caps.grid_axis:
+        raise PlanError(f"batch {spec.batch} is past the device's grid limit of {caps.grid_axis}; use several caches")
+
+    slot_bytes = spec.kv_heads * max(spec.k_format.row_bytes, spec.v_format.row_bytes)
+    most = caps.block_bytes // slot_bytes
+    total = spec.layout.total_slots(spec.batch, spec.capacity)
+    limit = min(most * MAX_SEGMENTS, 2 * MAX_TOKENS)
+    if total > limit:
+        raise PlanError(
+            f"a cache of {total} tokens at {slot_bytes} bytes a token is past this device's limit of {limit} tokens "
+            f"({MAX_SEGMENTS} bindings of {caps.block_bytes} bytes); lower capacity or batch, or use a smaller format"
+        )
+    if spec.layout.table_bytes(spec.batch, spec.capacity) > caps.block_bytes:
+        raise PlanError(f"the page table is past the {caps.block_bytes} bytes of a binding; use larger pages")
+    return tuple(Segment(i, i * most, min(most, total - i * most)) for i in range(ceil_div(total, most)))
+
+
+def cache_buffers(spec: CacheSpec, segments: tuple[Segment, ...]) -> dict[str, int]:
+    """The bytes of each of a cache's buffers."""
+    sizes = {
+        segment.name(side): round_up(spec.kv_heads * segment.slots * format.row_bytes, 16)
+        for segment in segments
+        for side, format in sides(spec)
+    }
+    if table_bytes := spec.layout.table_bytes(spec.batch, spec.capacity):
+        sizes["pages"] = table_bytes
+    return sizes
+
+
+def sides(spec: CacheSpec) -> tuple[tuple[str, Format], ...]:
+    return ("k", spec.k_format), ("v", spec.v_format)

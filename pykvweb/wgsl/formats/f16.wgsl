@@ -1,0 +1,20 @@
+{% macro reader(side, format) %}
+fn {{ side }}_setup(thread: u32) {}
+fn {{ side }}_scale(row: u32) -> f32 { return 1.0; }
+fn {{ side }}_values(codes: vec4u) -> mat2x4f {
+  return mat2x4f(
+    vec4f(unpack2x16float(codes.x), unpack2x16float(codes.y)),
+    vec4f(unpack2x16float(codes.z), unpack2x16float(codes.w)));
+}
+{% endmacro %}
+
+{% macro writer(side, format) %}
+fn {{ side }}_store(row: u32, x: vec4f, thread: u32) {
+  if thread < {{ format.quads }}u {
+    let held = clamp(x, vec4f(-{{ format.largest|f32 }}), vec4f({{ format.largest|f32 }}));
+    let word = (row * {{ format.quads }}u + thread) * 2u;
+    atomicStore(&{{ side }}[word], pack2x16float(held.xy));
+    atomicStore(&{{ side }}[word + 1u], pack2x16float(held.zw));
+  }
+}
+{% endmacro %}

@@ -1,0 +1,19 @@
+{# A format has two macros, each given the side ("k" or "v", also the binding's name) and the Python format.
+   reader defines SIDE_values(codes of a piece) and SIDE_scale(row), whose product is the piece, and SIDE_setup(thread).
+   writer defines SIDE_store(row, quad, thread), which every thread of the workgroup calls with its four channels. #}
+{% macro reader(side, format) %}
+fn {{ side }}_setup(thread: u32) {}
+fn {{ side }}_scale(row: u32) -> f32 { return 1.0; }
+fn {{ side }}_values(codes: mat2x4f) -> mat2x4f { return codes; }
+{% endmacro %}
+
+{% macro writer(side, format) %}
+fn {{ side }}_store(row: u32, x: vec4f, thread: u32) {
+  if thread < {{ format.quads }}u {
+    let words = bitcast<vec4u>(x);
+    {% for i in range(4) %}
+    atomicStore(&{{ side }}[row * {{ format.padded }}u + thread * 4u + {{ i }}u], words[{{ i }}]);
+    {% endfor %}
+  }
+}
+{% endmacro %}

@@ -1,0 +1,32 @@
+{% macro reader(side, format) %}
+fn {{ side }}_setup(thread: u32) {}
+
+fn {{ side }}_scale(row: u32) -> f32 {
+  let word = scale_plane({{ format.quads }}u) + row;
+  return bitcast<f32>({{ side }}[word / 2u][word % 2u]);
+}
+
+// Converting an integer to a float is slow. A byte set into the mantissa of 2^23 or 2^15 counts in ones already.
+fn {{ side }}_bytes(word: u32) -> vec4f {
+  let bytes = vec4u(word, word, word >> 16u, word >> 16u) & vec4u(0xffu, 0xff00u, 0xffu, 0xff00u);
+  let raised = bitcast<vec4f>(bytes | vec4u(0x4b000000u, 0x47000000u, 0x4b000000u, 0x47000000u));
+  return raised - vec4f(8388736.0, 32896.0, 8388736.0, 32896.0);
+}
+
+fn {{ side }}_values(codes: vec2u) -> mat2x4f {
+  return mat2x4f({{ side }}_bytes(codes.x), {{ side }}_bytes(codes.y));
+}
+{% endmacro %}
+
+{% macro writer(side, format) %}
+fn {{ side }}_store(row: u32, x: vec4f, thread: u32) {
+  let scale = row_peak(x, thread) / 127.0;
+  let codes = vec4u(clamp(round(x * reciprocal(scale)), vec4f(-127.0), vec4f(127.0)) + 128.0);
+  if thread < {{ format.quads }}u {
+    atomicStore(&{{ side }}[row * {{ format.quads }}u + thread], dot(codes, vec4u(1u, 0x100u, 0x10000u, 0x1000000u)));
+  }
+  if thread == 0u {
+    atomicStore(&{{ side }}[scale_plane({{ format.quads }}u) + row], bitcast<u32>(scale));
+  }
+}
+{% endmacro %}

@@ -1,0 +1,9 @@
+fn slot(batch: u32, position: u32) -> u32 {
+  return batch * params.row_slots + position;
+}
+
+// The positions of a row that may lie in this segment: first, and one past the last.
+fn segment_span(batch: u32) -> vec2i {
+  let first = i32(params.first_slot) - i32(batch * params.row_slots);
+  return vec2i(first, first + i32(params.slots));
+}

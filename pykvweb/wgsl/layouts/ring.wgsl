@@ -1,0 +1,8 @@
+fn slot(batch: u32, position: u32) -> u32 {
+  return batch * params.row_slots + position % params.row_slots;
+}
+
+// Positions wrap, so any of them may lie in this segment.
+fn segment_span(batch: u32) -> vec2i {
+  return vec2i(0, 0x7fffffff);
+}

@@ -1,0 +1,78 @@
+// Joins a query's partial results from every split and segment, adds the sink, and undoes V's rotation. One
+// workgroup owns one head of one token: {{ teams }} team(s) share the splits, a quad of channels to a thread.
+// Workgroup memory: under 48 bytes a thread.
+{% from "rotation.wgsl" import rotation %}
+{% include "row.wgsl" %}
+
+{% include "scores.wgsl" %}
+
+const Q_HEADS = {{ q_heads }}u;
+const V_HEAD_DIM = {{ v_format.dim }}u;
+const QUADS = {{ v_format.quads }}u;
+const TEAMS = {{ teams }}u;
+
+{% include "quads.wgsl" %}
+
+{{ rotation("v", v_format.rotation) }}
+struct Partial {
+  values: vec4f,
+  peak: f32,
+  total: f32,
+}
+
+var<workgroup> by_team: array<Partial, TEAMS * QUADS>;
+
+fn join(a: Partial, b: Partial) -> Partial {
+  let peak = max(a.peak, b.peak);
+  let fades = exp(vec2f(a.peak, b.peak) - peak);
+  return Partial(a.values * fades.x + b.values * fades.y, peak, a.total * fades.x + b.total * fades.y);
+}
+
+// A split with no keys writes no values, so what lies there is stale.
+fn load(query: u32, split: u32, quad: u32) -> Partial {
+  let start = (query * params.splits + min(split, params.splits - 1u)) * (QUADS + 1u);
+  let sums = select(vec2f(FLOOR, 0.0), partials[start + QUADS].xy, split < params.splits);
+  return Partial(select(partials[start + quad], vec4f(), sums.y == 0.0), sums.x, sums.y);
+}
+
+@compute @workgroup_size(TEAMS * QUADS)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+  let query = (group.z * params.tokens + group.y) * Q_HEADS + group.x;
+  var all = Partial(vec4f(), FLOOR, 0.0);
+  if group.y < rows[group.z].q_new {
+    // Four loads at a time, so that their latencies overlap.
+    for (var split = thread / QUADS; split < params.splits; split += 4u * TEAMS) {
+      {% for i in range(4) %}
+      let part{{ i }} = load(query, split + {{ i }}u * TEAMS, thread % QUADS);
+      {% endfor %}
+      all = join(all, join(join(part0, part1), join(part2, part3)));
+    }
+    {% if teams > 1 %}
+    by_team[thread] = all;
+    workgroupBarrier();
+    all = by_team[thread % QUADS];
+    for (var team = 1u; team < TEAMS; team++) {
+      all = join(all, by_team[team * QUADS + thread % QUADS]);
+    }
+    {% endif %}
+    {% if sinks %}
+    let sink = sinks[group.x];
+    if sink != 0xff800000u {
+      all = join(all, Partial(vec4f(), max(bitcast<f32>(sink), FLOOR), 1.0));
+    }
+    {% endif %}
+  }
+
+  // The largest weight is 1, so a total below one half means that no key was visible.
+  let values = v_unrotate(all.values / max(all.total, 0.5), thread);
+  {% for i in range(4) %}
+  if thread * 4u + {{ i }}u < V_HEAD_DIM {
+    out[query * V_HEAD_DIM + thread * 4u + {{ i }}u] = values[{{ i }}];
+  }
+  {% endfor %}
+  {% if lse %}
+  if thread == 0u {
+    lse[query] = select(bitcast<u32>(all.peak + log(max(all.total, 0.5))), 0xff800000u, all.total == 0.0);
+  }
+  {% endif %}
+}

@@ -1,0 +1,73 @@
+// out = x W^T for one block of W's rows, with the steps around it fused: RMS norm before; a SiLU gate or a residual
+// add after. {{ lanes }} lane(s) share the columns of four weight rows for {{ tokens }} token(s); a workgroup owns
+// {{ 128 // lanes }} such teams. One lane needs no barrier, and more take up to 2,048 bytes of workgroup memory a sum.
+{% import "lanes/subgroup.wgsl" if subgroups else "lanes/workgroup.wgsl" as folds %}
+{% set outputs = 2 if gated else 4 %}
+{% set count = tokens + (tokens + 3) // 4 * norm %}
+{% include "row.wgsl" %}
+
+{% include "model/weights.wgsl" %}
+
+const THREADS = 128u;
+const LANES = {{ lanes }}u;
+const PIECES = {{ pieces }}u;
+
+var<workgroup> scratch: array<vec4f, {{ count }}u * THREADS>;
+
+{{ folds.fold("sum_lanes", "sum", count, lanes, 1, subgroup_min) }}
+// exp overflows for a very negative x, so it only ever sees -|x|.
+fn silu(x: vec2f) -> vec2f {
+  let e = exp(-abs(x));
+  return x * select(vec2f(1.0), e, x < vec2f()) / (1.0 + e);
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3u, {{ folds.builtins() }}) {
+{{ folds.enter() }}
+  let real = rows[group.z].q_new;
+  let first_token = group.y * {{ tokens }}u;
+  if first_token >= real {
+    return;
+  }
+  let first_row = (group.x * (THREADS / LANES) + thread / LANES) * {{ outputs }}u;
+  let starts = min(first_row + vec4u(0u, 1u, 2u, 3u), vec4u(params.block_rows - 1u)) * PIECES;
+
+  var sums = array<vec4f, {{ count }}>();  // four rows for each token; then the tokens' sums of squares
+  for (var piece = thread % LANES; piece < PIECES; piece += LANES) {
+    {% for r in range(4) %}
+    let w{{ r }} = weight_piece({{ "up_weights" if r >= outputs else "weights" }}[starts[{{ r % outputs }}] + piece]);
+    {% endfor %}
+    {% for half in range(2) %}
+    let by_column{{ half }} = transpose(mat4x4f(w0[{{ half }}], w1[{{ half }}], w2[{{ half }}], w3[{{ half }}]));
+    {% endfor %}
+    {% if norm %}
+    let gains = norm_weights[piece];
+    {% endif %}
+    {% for t in range(tokens) %}
+    {
+      var input = x[(group.z * params.x_tokens + min(first_token + {{ t }}u, real - 1u)) * PIECES + piece];
+      {% if norm %}
+      sums[{{ tokens + t // 4 }}][{{ t % 4 }}] += dot(input[0], input[0]) + dot(input[1], input[1]);
+      input = mat2x4f(input[0] * gains[0], input[1] * gains[1]);
+      {% endif %}
+      sums[{{ t }}] += by_column0 * input[0] + by_column1 * input[1];
+    }
+    {% endfor %}
+  }
+  sums = sum_lanes(sums, thread, subgroup_size);
+
+  {% for t in range(tokens) %}
+  if thread % LANES == 0u && first_token + {{ t }}u < real {
+    {% if norm %}
+    let y = sums[{{ t }}] * inverseSqrt(sums[{{ tokens + t // 4 }}][{{ t % 4 }}] / f32(8u * PIECES) + params.eps);
+    {% else %}
+    let y = sums[{{ t }}];
+    {% endif %}
+    let results = {{ "silu(y.xy) * y.zw" if gated else "y" }};
+    let start = (group.z * params.out_tokens + first_token + {{ t }}u) * params.out_width + params.first_row + first_row;
+    for (var r = 0u; r < {{ outputs }}u && first_row + r < params.block_rows; r++) {
+      out[start + r] {{ "+=" if add else "=" }} results[r];
+    }
+  }
+  {% endfor %}
+}

@@ -1,0 +1,82 @@
+// Gets new tokens ready: QK-norm, RoPE and the format's rotation; then K and V are quantized into the cache, and
+// Q is scaled into `queries`. One workgroup owns one head of one token, a quad to a thread, and takes 16 bytes of
+// workgroup memory a thread. `qkv` holds, for each token, its Q heads, then its K heads, then its V heads.
+{% from "rotation.wgsl" import rotation %}
+{% import k_format.template as k_code %}
+{% import v_format.template as v_code %}
+{% include "cache.wgsl" %}
+
+const QUADS = {{ [k_format.quads, v_format.quads]|max }}u;
+const HEAD_DIM = {{ k_format.dim }}u;
+const V_HEAD_DIM = {{ v_format.dim }}u;
+const TOKEN_VALUES = Q_HEADS * HEAD_DIM{{ " + KV_HEADS * (HEAD_DIM + V_HEAD_DIM)" if append }};
+
+{% include "quads.wgsl" %}
+
+{{ rotation("k", k_format.rotation) }}
+{% if append %}
+{{ rotation("v", v_format.rotation) }}
+{{ k_code.writer("k", k_format) }}
+{{ v_code.writer("v", v_format) }}
+{% endif %}
+{% if rope %}
+{% include "rope/turn.wgsl" %}
+{% endif %}
+
+fn fetch(start: u32, size: u32, thread: u32) -> vec4f {
+  let channels = thread * 4u + vec4u(0u, 1u, 2u, 3u);
+  let at = start + min(channels, vec4u(size - 1u));
+  return select(vec4f(), vec4f(qkv[at.x], qkv[at.y], qkv[at.z], qkv[at.w]), channels < vec4u(size));
+}
+
+// Queries and keys take the same steps, so that their products are kept.
+fn query_or_key(token: u32, head: u32, position: i32, thread: u32) -> vec4f {
+  var x = fetch(token * TOKEN_VALUES + head * HEAD_DIM, HEAD_DIM, thread);
+  {% if qk_norm %}
+  // The larger of the two is divided out, so that no square overflows.
+  let parts = vec2f(row_norm(x, thread) * {{ (k_format.dim ** -0.5)|f32 }}, sqrt(params.norm_eps));
+  let inverse = reciprocal(max(parts.x, parts.y));
+  let weights = norm_weights[u32(head >= Q_HEADS) * {{ k_format.quads }}u + min(thread, {{ k_format.quads - 1 }}u)];
+  x *= inverse * reciprocal(length(parts * inverse)) * weights;
+  {% endif %}
+  {% if rope %}
+  x = turn(x, thread, token, position);
+  {% endif %}
+  return k_rotate(x, thread);
+}
+
+@compute @workgroup_size(QUADS)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+  let head = group.x + params.first_head;
+  let batch = group.z;
+  let row = rows[batch];
+  let token = batch * params.tokens + group.y;
+  {% if q_heads %}
+  if head < Q_HEADS {
+    if group.y < row.q_new {
+      let query = query_or_key(token, head, row.q_start + i32(group.y), thread);
+      if thread < {{ k_format.quads }}u {
+        queries[(token * Q_HEADS + head) * {{ k_format.quads }}u + thread] = query * params.scale;
+      }
+    }
+    return;
+  }
+  {% endif %}
+  {% if append %}
+  if group.y >= row.kv_new {
+    return;
+  }
+  let kv_head = (head - Q_HEADS) % KV_HEADS;
+  let position = row.kv_start + group.y;
+  let index = row_index(batch, kv_head, position);
+  if index == ABSENT {
+    return;
+  }
+  if head < Q_HEADS + KV_HEADS {
+    k_store(index, query_or_key(token, head, i32(position), thread), thread);
+  } else {
+    let start = token * TOKEN_VALUES + (Q_HEADS + KV_HEADS) * HEAD_DIM + kv_head * V_HEAD_DIM;
+    v_store(index, v_rotate(fetch(start, V_HEAD_DIM, thread), thread), thread);
+  }
+  {% endif %}
+}

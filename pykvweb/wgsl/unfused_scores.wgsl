@@ -1,0 +1,54 @@
+// First step of the unfused route: writes every score, hidden ones as MASKED, to `scores` [query, key]. One
+// workgroup owns one head of one token and one split of the keys, a key to a thread. No workgroup memory but K's table.
+{% include "attend.wgsl" %}
+
+const THREADS = 64u;
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+  let kv_head = group.x % KV_HEADS;
+  let token = group.y / GROUP;
+  let head = kv_head * GROUP + group.y % GROUP;
+  let batch = group.z;
+  let row = rows[batch];
+  if token >= row.q_new {
+    return;
+  }
+  k_setup(thread);
+  workgroupBarrier();
+  let query = (batch * params.tokens + token) * Q_HEADS + head;
+  {% if stage %}
+  // The matrix that is given back has the hidden keys' products too.
+  let span = vec2u(0u, row.kv_len);
+  let start = group.x / KV_HEADS * THREADS + thread;
+  let step = params.splits * THREADS;
+  {% else %}
+  let span = split_span(batch, token, token, group.x / KV_HEADS, 1u);
+  let start = span.x + thread;
+  let step = THREADS;
+  {% endif %}
+
+  for (var key = start; key < span.y; key += step) {
+    let at = key_row(batch, kv_head, key, span.y);
+    if at == ABSENT {
+      continue;
+    }
+    var sums = vec4f();
+    for (var piece = 0u; piece < K_PIECES; piece++) {
+      let q = queries[query * K_PIECES + piece];
+      let values = k_values(k_codes(at, piece));
+      sums += q[0] * values[0] + q[1] * values[1];
+    }
+    let product = vec4f((sums.x + sums.y + sums.z + sums.w) * k_factor(at));
+    let visible = bitcast<u32>(row.q_start) + token + params.ahead - key <= params.ahead + params.behind;
+    let score = adjust(product, vec4(visible), batch, vec4u(token), vec4u(head), vec4u(key)).x;
+    scores[query * params.keys + key] = score;
+    {% if stage == "product" %}
+    matrix[query * params.keys + key] = bitcast<u32>(product.x);
+    {% elif stage == "softcap" %}
+    matrix[query * params.keys + key] = bitcast<u32>(soft_cap(product).x);
+    {% elif stage == "masked" %}
+    matrix[query * params.keys + key] = select(bitcast<u32>(score), 0xff800000u, score == MASKED);
+    {% endif %}
+  }
+}
