@@ -62,7 +62,7 @@ async def generate(args: Namespace, emit: jobs.Emit) -> Output:
 
 
 async def bench(args: Namespace, emit: jobs.Emit) -> Output:
-    names = ("q_heads", "kv_heads", "head_dim", "formats", "decode", "prefill", "repeats")
+    names = ("q_heads", "kv_heads", "head_dim", "formats", "decode", "prefill", "repeats", "page_size", "window")
     settings = Settings(**{name: value for name in names if (value := getattr(args, name)) is not None})
     options = asdict(settings) | {"baseline": args.baseline}
     if args.backend == "native":

@@ -53,6 +53,8 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--decode", type=int, nargs="*", metavar="N", help="context lengths to decode at")
     sub.add_argument("--prefill", type=int, nargs="*", metavar="N", help="prompt lengths to prefill")
     sub.add_argument("--repeats", type=int, metavar="N", help="timed runs of each decode case")
+    sub.add_argument("--page-size", type=int, metavar="N", help="use a paged cache, with its pages shuffled")
+    sub.add_argument("--window", type=int, metavar="N", help="keys that a query sees")
     sub.add_argument("--no-peer", action="store_true", help="leave onnxruntime-web out")
 
     sub = command("plan", "say what fits on default limits, which route runs, and why", gpu=False)

@@ -1,15 +1,18 @@
 """The device's read bandwidth, which is the floor under decode, and buffer copies by the same kernel."""
 
 import statistics
+import time
 
 import numpy as np
 
+from pykvweb.closing import Closing
 from pykvweb.device import Buffer, Device
 from pykvweb.errors import DeviceError
 from pykvweb.program import Buffers, Program
 from pykvweb.recipe import Dispatch, Recipe, dispatch, reads, writes
 
 _THREADS = 1024 * 256
+_WARM_SECONDS = 0.4
 
 
 def _stream(source: str, target: str, nbytes: int, copy: bool) -> Dispatch:
@@ -23,16 +26,43 @@ async def copy(device: Device, source: Buffer, target: Buffer) -> None:
         program.run()
 
 
-async def read_bandwidth(device: Device) -> float:
-    """Bytes a second, over random data several times larger than any GPU's cache."""
-    block = np.random.default_rng(0).integers(0, 2**32, 4 * _THREADS, np.uint32)
-    blocks = 4 if device.caps.software else min(device.caps.block_bytes, 1 << 30) // block.nbytes
-    nbytes = blocks * block.nbytes
-    recipe = Recipe({"sums": block.nbytes}, (_stream("data", "sums", nbytes, copy=False),))
-    with Buffers(device, {"data": nbytes}) as data, await Program.build(device, recipe, data.named) as program:
-        for i in range(blocks):
-            device.write(data.named["data"], block, i * block.nbytes)
-        microseconds = statistics.median((await device.time(program.recordings * 12))[2:])
-        if not np.array_equal(await program.read("sums", block.shape, np.uint32), block * np.uint32(blocks)):
-            raise DeviceError("the bandwidth kernel summed its buffer wrongly, so its time means nothing")
-    return nbytes / microseconds * 1e6
+class Streamer(Closing):
+    """Reads random data several times larger than any GPU's cache."""
+
+    def __init__(self, data: Buffers, program: Program) -> None:
+        self._data = data
+        self._program = program
+
+    @classmethod
+    async def build(cls, device: Device) -> "Streamer":
+        block = np.random.default_rng(0).integers(0, 2**32, 4 * _THREADS, np.uint32)
+        blocks = 4 if device.caps.software else min(device.caps.block_bytes, 1 << 30) // block.nbytes
+        data = Buffers(device, {"data": blocks * block.nbytes})
+        with data.closed_on_error():
+            for i in range(blocks):
+                device.write(data.named["data"], block, i * block.nbytes)
+            recipe = Recipe({"sums": block.nbytes}, (_stream("data", "sums", data.nbytes, copy=False),))
+            program = await Program.build(device, recipe, data.named)
+            with program.closed_on_error():
+                program.run()
+                if not np.array_equal(await program.read("sums", block.shape, np.uint32), block * np.uint32(blocks)):
+                    raise DeviceError("the bandwidth kernel summed its buffer wrongly, so its time means nothing")
+        return cls(data, program)
+
+    def close(self) -> None:
+        self._program.close()
+        self._data.close()
+
+    async def warm_up(self) -> None:
+        """Call right before timing anything: a GPU that idled while Python worked runs at a third of its clock."""
+        until = time.perf_counter() + _WARM_SECONDS
+        while time.perf_counter() < until and not self._program.device.caps.software:
+            self._program.run(16)
+            await self._program.read("sums", (1,))
+
+    async def bandwidth(self) -> float:
+        """Bytes a second."""
+        await self.warm_up()
+        return (
+            self._data.nbytes / statistics.median(await self._program.device.time(self._program.recordings * 9)) * 1e6
+        )

@@ -1,5 +1,6 @@
 """Times one attention layer beside onnxruntime-web and the device's bandwidth. No output is timed unchecked."""
 
+import random
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -9,7 +10,8 @@ from pykvweb import checks
 from pykvweb.cache import KVCache
 from pykvweb.device import Device
 from pykvweb.errors import DeviceError, InputError
-from pykvweb.measure.bandwidth import read_bandwidth
+from pykvweb.layouts import Contiguous, Layout, Paged, PagedSlots
+from pykvweb.measure.bandwidth import Streamer
 from pykvweb.measure.cases import Case, Oracle, random_tokens, time_ours
 from pykvweb.planner import CacheSpec
 
@@ -27,6 +29,8 @@ class Settings:
     decode: Sequence[int] | None = None
     prefill: Sequence[int] | None = None
     repeats: int | None = None
+    page_size: int | None = None  # a paged cache, with its pages shuffled
+    window: int | None = None
     peer_url: str | None = None  # the folder of onnxruntime-web's files
 
     def __post_init__(self) -> None:
@@ -38,6 +42,9 @@ class Settings:
             checks.integer("a prefill length", length, 1, MAX_VALUES // (self.q_heads * self.head_dim))
         if self.repeats is not None:
             checks.integer("repeats", self.repeats, 1, 500)
+        for name in ("page_size", "window"):
+            if getattr(self, name) is not None:
+                checks.integer(name, getattr(self, name))
         if self.peer_url and sys.platform != "emscripten":
             raise InputError("onnxruntime-web runs in a browser only; leave peer_url out")
 
@@ -49,54 +56,61 @@ async def bench(device: Device, settings: Settings, note: Callable[[str], None])
     decode = ((256,) if small else (1024, 4096, 16384, 32768)) if settings.decode is None else settings.decode
     prefill = ((16,) if small else (1024, 4096)) if settings.prefill is None else settings.prefill
     repeats = settings.repeats or (8 if small else 96)
+    layout = Contiguous() if settings.page_size is None else Paged(settings.page_size)
     peer = None
     if settings.peer_url:
         from pykvweb.measure.peer import Peer
 
         peer = await Peer.open(settings.peer_url, device)
-    bandwidth = await read_bandwidth(device)
     longest = max((1, *decode, *prefill))
     k, v = (random_tokens(seed, longest, settings.kv_heads, settings.head_dim) for seed in (1, 2))
 
     rows = []
-    for kind, length in [*(("decode", n) for n in decode), *(("prefill", n) for n in prefill)]:
-        q = random_tokens(3, 1 if kind == "decode" else length, settings.q_heads, settings.head_dim)
-        case = Case(q, k[:, :length], v[:, :length])
-        for format in settings.formats:
-            note(f"{kind} {length} {format}")
-            row = await _measure(device, case, format, peer, repeats if kind == "decode" else max(repeats // 12, 1))
-            if kind == "decode":
-                row["floor_microseconds"] = row["cache_bytes"] / bandwidth * 1e6
-            else:
-                # Two products, two operations a multiply-add, over the causal half.
-                row["tflops"] = 2 * q.size * (length + 1) / row["microseconds"] / 1e6
-            rows.append({"kind": kind, "length": length, "format": format, **row})
-    shape = {name: getattr(settings, name) for name in ("q_heads", "kv_heads", "head_dim")}
+    with await Streamer.build(device) as streamer:
+        bandwidth = await streamer.bandwidth()
+        for kind, length in [*(("decode", n) for n in decode), *(("prefill", n) for n in prefill)]:
+            q_len, runs = (1, repeats) if kind == "decode" else (length, max(repeats // 12, 1))
+            q = random_tokens(3, q_len, settings.q_heads, settings.head_dim)
+            case = Case(q, k[:, :length], v[:, :length], runs, streamer, settings.window)
+            seen = min(length, settings.window or length)
+            for format in settings.formats:
+                note(f"{kind} {length} {format}")
+                row = await _measure(device, case, format, layout, peer)
+                if kind == "decode":
+                    row["floor_microseconds"] = row["cache_bytes"] * seen / length / bandwidth * 1e6
+                else:
+                    # Two products and two operations a multiply-add, over the keys that are visible.
+                    pairs = length * seen - seen * (seen - 1) // 2
+                    row["tflops"] = 4 * settings.q_heads * settings.head_dim * pairs / row["microseconds"] / 1e6
+                rows.append({"kind": kind, "length": length, "format": format, **row})
+    shape = {name: getattr(settings, name) for name in ("q_heads", "kv_heads", "head_dim", "page_size", "window")}
     return {**shape, "peer": peer and peer.name, "bandwidth_gb_per_second": bandwidth / 1e9, "cases": rows}
 
 
-async def _filled(device: Device, case: Case, format: str) -> tuple[KVCache, Oracle]:
+async def _filled(device: Device, case: Case, format: str, layout: Layout) -> tuple[KVCache, Oracle]:
     _, length, kv_heads, head_dim = case.k.shape
-    cache = KVCache(device, kv_heads, head_dim, length, format=format)
+    cache = KVCache(device, kv_heads, head_dim, length, format=format, layout=layout)
     with cache.closed_on_error():
+        if isinstance(cache.state.slots, PagedSlots):
+            random.Random(0).shuffle(cache.state.slots.free)  # as in a pool that has been in use
         await cache.append(case.k, case.v)
         return cache, await Oracle.over(case, cache)
 
 
-async def _measure(device: Device, case: Case, format: str, peer: Any, repeats: int) -> dict[str, Any]:
-    cache, oracle = await _filled(device, case, format)
+async def _measure(device: Device, case: Case, format: str, layout: Layout, peer: Any) -> dict[str, Any]:
+    cache, oracle = await _filled(device, case, format, layout)
     try:
-        row = {**asdict(await time_ours(case, cache, oracle, repeats)), "cache_bytes": cache.nbytes}
+        row = {**asdict(await time_ours(case, cache, oracle)), "cache_bytes": cache.nbytes}
         if peer is None:
             return row
         bits = cache.spec.k_format.bits if cache.spec.k_format.scale_bytes else 0
         try:
             if peer.format(bits) != format:
                 cache.close()
-                cache, oracle = await _filled(device, case, peer.format(bits))
+                cache, oracle = await _filled(device, case, peer.format(bits), layout)
         except InputError as error:
             return row | {"peer": {"bits": bits, "skipped": str(error)}}
-        row["peer"] = {"bits": bits, **await peer.time(case, bits, cache, oracle, repeats)}
+        row["peer"] = {"bits": bits, **await peer.time(case, bits, cache, oracle)}
         if "microseconds" in row["peer"]:
             row["speedup"] = row["peer"]["microseconds"] / row["microseconds"]
         return row

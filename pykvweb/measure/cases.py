@@ -11,10 +11,11 @@ from pykvweb.cache import KVCache
 from pykvweb.calls import row_table
 from pykvweb.checks import Floats
 from pykvweb.errors import DeviceError
-from pykvweb.measure.bandwidth import copy
+from pykvweb.measure.bandwidth import Streamer, copy
 from pykvweb.planner import Operation, Plan
 from pykvweb.planner.storage import sides
 from pykvweb.program import Program
+from pykvweb.recipe import ceil_div
 from pykvweb.store import Store
 
 ROTATION = 8  # decode takes this many caches in turn, so that it reads memory and not the GPU's own cache
@@ -22,7 +23,7 @@ TOLERANCE = 3e-3
 
 
 def random_tokens(seed: int, tokens: int, heads: int, head_dim: int) -> Floats:
-    """[1, tokens, heads, head_dim] with unit variance, in values that f16 holds exactly, so every runtime gets the same."""
+    """[1, tokens, heads, head_dim] with unit variance. f16 holds them exactly, so the peer gets the same."""
     steps = np.random.default_rng(seed).integers(-887, 888, (1, tokens, heads, head_dim), np.int16)
     return steps * np.float32(1 / 512)
 
@@ -34,6 +35,9 @@ class Case:
     q: Floats
     k: Floats
     v: Floats
+    repeats: int
+    streamer: Streamer
+    window: int | None = None
 
     @property
     def past(self) -> int:
@@ -52,7 +56,10 @@ class Oracle:
         group = q_heads // case.k.shape[2]
         self._tokens = np.unique(np.linspace(0, tokens - 1, 16).astype(int))
         self._heads = [head * group + i for head in kv_heads for i in range(group)]
-        self._expected = reference.attention(self._sample(case.q), keys, values, positions=case.past + self._tokens)[0]
+        positions = case.past + self._tokens
+        self._expected, _ = reference.attention(
+            self._sample(case.q), keys, values, positions=positions, window=case.window
+        )
 
     @classmethod
     async def over(cls, case: Case, cache: KVCache) -> "Oracle":
@@ -78,11 +85,11 @@ class Timing:
     route: str
 
 
-async def time_ours(case: Case, cache: KVCache, oracle: Oracle, repeats: int, window: int | None = None) -> Timing:
+async def time_ours(case: Case, cache: KVCache, oracle: Oracle) -> Timing:
     """Time the very dispatches that `kv.attention` runs: append, attend and merge. `cache` holds every token."""
     device, spec = cache.device, cache.spec
     q_len, q_heads = case.q.shape[1:3]
-    operation = Operation(q_heads, scale=spec.head_dim**-0.5, window=window)
+    operation = Operation(q_heads, scale=spec.head_dim**-0.5, window=case.window)
     plan = Plan(spec, operation, q_len, case.k.shape[1], device.caps)
     new = np.concatenate([x[0, -q_len:].reshape(q_len, -1) for x in (case.q, case.k, case.v)], axis=1)
     with ExitStack() as stack:
@@ -104,6 +111,7 @@ async def time_ours(case: Case, cache: KVCache, oracle: Oracle, repeats: int, wi
             if not found < TOLERANCE:
                 raise DeviceError(f"{plan.route} is wrong on {device.adapter}: relative error {found:.2g}; not timed")
             error = max(error, found)
-        rounds = -(-repeats // case.caches) + 1  # the first warms up
+        rounds = ceil_div(case.repeats, case.caches) + 1  # the first is not counted
+        await case.streamer.warm_up()
         times = np.reshape(await device.time(recordings * rounds), (rounds * case.caches, -1)).sum(axis=1)
     return Timing(float(statistics.median(times[case.caches :])), error, plan.route)

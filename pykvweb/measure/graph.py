@@ -1,4 +1,4 @@
-"""The bytes of an ONNX model with one GroupQueryAttention node. Pyodide has no onnx package, and this is all we need."""
+"""The bytes of an ONNX model with one GroupQueryAttention node. Pyodide has no onnx package to write it."""
 
 _FLOAT, _INT32, _FLOAT16 = 1, 6, 10
 
@@ -24,12 +24,12 @@ def _value_info(name: str, element: int, rank: int) -> bytes:
     return _message((1, name), (2, _message((1, _message((1, element), (2, shape))))))
 
 
-def attention_model(q_heads: int, kv_heads: int, half: bool) -> bytes:
+def attention_model(q_heads: int, kv_heads: int, half: bool, window: int | None) -> bytes:
     real = _FLOAT16 if half else _FLOAT
     inputs = dict.fromkeys(("query", "key", "value"), (real, 3)) | dict.fromkeys(("past_key", "past_value"), (real, 4))
     inputs |= {"seqlens_k": (_INT32, 1), "total_sequence_length": (_INT32, 0)}
     outputs = {"output": (real, 3), "present_key": (real, 4), "present_value": (real, 4)}
-    counts = {"num_heads": q_heads, "kv_num_heads": kv_heads}
+    counts = {"num_heads": q_heads, "kv_num_heads": kv_heads} | ({"local_window_size": window} if window else {})
     node = _message(
         *((1, name) for name in inputs),
         *((2, name) for name in outputs),

@@ -32,15 +32,15 @@ class Peer:
         """Our format with the same bytes as its cache."""
         return records.ort_format(bits) if bits else f"f{8 * self.dtype.itemsize}"
 
-    async def time(self, case: Case, bits: int, cache: KVCache, oracle: Oracle, repeats: int) -> dict[str, Any]:
+    async def time(self, case: Case, bits: int, cache: KVCache, oracle: Oracle) -> dict[str, Any]:
         """It starts from the bytes of `cache`, and must match the same oracle. What it cannot do is reported."""
         try:
             with translated():
-                return await self._time(case, bits, cache, oracle, repeats)
+                return await self._time(case, bits, cache, oracle)
         except DeviceError as error:
             return {"skipped": f"failed: {error}"}
 
-    async def _time(self, case: Case, bits: int, cache: KVCache, oracle: Oracle, repeats: int) -> dict[str, Any]:
+    async def _time(self, case: Case, bits: int, cache: KVCache, oracle: Oracle) -> dict[str, Any]:
         tokens, q_heads, head_dim = case.q.shape[1:]
         kv_heads = case.k.shape[2]
         keys, values = await records.export(cache.state)
@@ -54,7 +54,7 @@ class Peer:
             "kvWidth": kv_heads * head_dim,
             "cacheDims": keys.view(self.dtype).shape,
         }
-        model = plain(attention_model(q_heads, kv_heads, self._runtime.half))
+        model = plain(attention_model(q_heads, kv_heads, self._runtime.half, case.window))
         session = await self._runtime.start(model, plain(shape))
         try:
             new = {"query": case.q, "key": case.k[:, case.past :], "value": case.v[:, case.past :]}
@@ -65,7 +65,8 @@ class Peer:
             error = oracle.error(out.reshape(case.q.shape))
             if not error < TOLERANCE:
                 return {"skipped": f"wrong output (relative error {error:.2g})"}
-            times = list(await session.time(case.caches + repeats))[case.caches :]
+            await case.streamer.warm_up()
+            times = list(await session.time(case.caches + case.repeats))[case.caches :]
             return {"microseconds": statistics.median(times), "error": error}
         finally:
             await session.close()

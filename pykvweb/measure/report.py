@@ -19,7 +19,8 @@ def report(result: dict[str, Any]) -> str:
         f"{result['adapter']} ({result['backend']}{', software' if result['software'] else ''}), "
         f"reads {result['bandwidth_gb_per_second']:,.1f} GB/s",
         f"{result['q_heads']} query heads, {result['kv_heads']} kv heads, size {result['head_dim']}; "
-        f"peer: {result['peer'] or 'none'}",
+        + "".join(f"{name.replace('_', ' ')} {result[name]}; " for name in ("page_size", "window") if result[name])
+        + f"peer: {result['peer'] or 'none'}",
     ]
     lines = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in table]
     return "\n".join([*heading, "", *lines, *notes])

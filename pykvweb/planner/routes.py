@@ -1,7 +1,7 @@
 """The ordered table of attention kernels. Each route picks its tile from the device's limits, or says why not."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pykvweb.caps import Caps
 from pykvweb.planner.spec import CacheSpec, Operation
@@ -24,7 +24,7 @@ class DecodeTile:
     @property
     def scratch(self) -> int:
         """In vec4f."""
-        return max(self.heads, 2 * self.pieces) * self.threads
+        return max(self.heads, 2 * self.pieces) * (self.threads + 1)
 
     @property
     def keys(self) -> int:
@@ -86,11 +86,10 @@ def _decode(name: str, subgroups: bool, spec: CacheSpec, group: int, q_len: int,
 
 
 def _prefill(name: str, subgroups: bool, spec: CacheSpec, group: int, q_len: int, caps: Caps) -> Route | str:
-    bands = 2 if spec.v_head_dim <= 128 else 1
-    tile = PrefillTile(bands, 64, 4)
-    if spec.k_format.pieces <= 2 or 16 * tile.scratch + _TABLE_BYTES > caps.workgroup_bytes:
-        tile = PrefillTile(bands, 64, 2)
-    return Route(name, tile, subgroups, tile.rows, 2 * tile.keys, 256)
+    # A thread's scores and outputs share its registers: wide values leave room for fewer of each.
+    narrow = spec.v_head_dim <= 128
+    tile = PrefillTile(bands=2 if narrow else 1, keys=128 if narrow and not caps.software else 64, slab=2)
+    return Route(name, tile, subgroups, tile.rows, 128, 256)
 
 
 _FUSED: tuple[tuple[str, bool, Callable[[str, bool, CacheSpec, int, int, Caps], Route | str]], ...] = (
@@ -120,5 +119,6 @@ def choose_route(spec: CacheSpec, operation: Operation, q_len: int, caps: Caps) 
         elif route.workgroup_bytes > caps.workgroup_bytes:
             refusals[name] = f"it needs {route.workgroup_bytes} bytes of workgroup memory, of {caps.workgroup_bytes}"
         else:
-            return route, refusals
+            # A CPU pays nearly as much for a workgroup with no keys as for a full one.
+            return (replace(route, min_split_keys=2048) if caps.software else route), refusals
     return _UNFUSED, refusals

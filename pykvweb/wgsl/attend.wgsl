@@ -13,21 +13,14 @@ const V_QUADS = 2u * V_PIECES;
 
 {% for side, format, code in (("k", k_format, k_code), ("v", v_format, v_code)) if side in bound %}
 {{ code.reader(side, format) }}
-// A slot that is not ours may hold anything, NaN too, so it is never loaded.
+// Loads have no branch around them, which would make each wait for the last. A piece past the row's end repeats
+// the last one, against zeros in the query. An ABSENT row loads row 0, which may hold anything.
 fn {{ side }}_codes(row: u32, piece: u32) -> {{ format.piece_type }} {
-  var codes = {{ format.piece_type }}();
-  if row != ABSENT && piece < {{ side|upper }}_PIECES {
-    codes = {{ side }}[row * {{ side|upper }}_PIECES + piece];
-  }
-  return codes;
+  return {{ side }}[select(row, 0u, row == ABSENT) * {{ side|upper }}_PIECES + min(piece, {{ side|upper }}_PIECES - 1u)];
 }
 
 fn {{ side }}_factor(row: u32) -> f32 {
-  var factor = 1.0;
-  if row != ABSENT {
-    factor = {{ side }}_scale(row);
-  }
-  return factor;
+  return select({{ side }}_scale(select(row, 0u, row == ABSENT)), 0.0, row == ABSENT);
 }
 
 {% endfor %}

@@ -92,7 +92,7 @@ fn main(@builtin(workgroup_id) group: vec3u, {{ lanes.builtins() }}) {
     {% for t in keys %}
     {% for p in pieces %}
     {
-      let key = k_values(k{{ t }}_{{ p }});
+      let key = k_values(k{{ t }}_{{ p }}, true);  // an absent key's score is replaced
       {% for h in heads %}
       dots[{{ h }}][{{ t }}] = add_dot(dots[{{ h }}][{{ t }}], q{{ h }}_{{ p }}, key);
       {% endfor %}
@@ -121,7 +121,7 @@ fn main(@builtin(workgroup_id) group: vec3u, {{ lanes.builtins() }}) {
     {% for t in keys %}
     {% for p in pieces %}
     {
-      let value = v_values(v{{ t }}_{{ p }});
+      let value = v_values(v{{ t }}_{{ p }}, at[{{ t }}] != ABSENT);
       {% for h in heads %}
       out{{ h }}_{{ p }} += value * weights{{ h }}[{{ t }}];
       {% endfor %}

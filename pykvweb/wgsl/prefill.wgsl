@@ -95,7 +95,7 @@ fn main(@builtin(workgroup_id) group: vec3u, {{ lanes.builtins() }}) {
       {% endfor %}
       {% for i in k_loads %}
       {
-        let key = k_values(k{{ i }}) * k_factor{{ i }};
+        let key = k_values(k{{ i }}, true) * k_factor{{ i }};  // an absent key's score is replaced
         let to = K_SLAB + thread % SLAB * 2u * K_STRIDE + (thread + {{ 128 * i }}u) / SLAB;
         scratch[to] = key[0];
         scratch[to + K_STRIDE] = key[1];
@@ -167,7 +167,7 @@ fn main(@builtin(workgroup_id) group: vec3u, {{ lanes.builtins() }}) {
         {% endfor %}
         {% endif %}
         {% for c in panel %}
-        let value{{ c }} = v_values(v{{ c }}) * v_factor{{ c }};
+        let value{{ c }} = v_values(v{{ c }}, v_row{{ c }} != ABSENT) * v_factor{{ c }};
         scratch[V_SLAB + 2u * (thread + {{ 128 * loop.index0 }}u)] = value{{ c }}[0];
         scratch[V_SLAB + 2u * (thread + {{ 128 * loop.index0 }}u) + 1u] = value{{ c }}[1];
         {% endfor %}

@@ -36,7 +36,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     var sums = vec4f();
     for (var piece = 0u; piece < K_PIECES; piece++) {
       let q = queries[query * K_PIECES + piece];
-      let values = k_values(k_codes(at, piece));
+      let values = k_values(k_codes(at, piece), true);
       sums += q[0] * values[0] + q[1] * values[1];
     }
     let product = vec4f((sums.x + sums.y + sums.z + sums.w) * k_factor(at));

@@ -27,7 +27,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) pi
     let weights = exp(vec2f(peak, score) - high);
     peak = high;
     total = total * weights.x + weights.y;
-    out = out * weights.x + v_values(v_codes(at, piece)) * (v_factor(at) * weights.y);
+    out = out * weights.x + v_values(v_codes(at, piece), at != ABSENT) * (v_factor(at) * weights.y);
   }
 
   let start = partial_start(batch, token, head, split);

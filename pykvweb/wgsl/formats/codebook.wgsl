@@ -9,7 +9,7 @@ fn {{ side }}_setup(thread: u32) {
   }
 }
 
-fn {{ side }}_values(codes: u32) -> mat2x4f {
+fn {{ side }}_values(codes: u32, present: bool) -> mat2x4f {
   return mat2x4f(
   {% for i in range(8) %}
     {{ side }}_levels[(codes >> {{ 4 * i }}u) & 15u],

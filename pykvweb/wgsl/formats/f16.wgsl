@@ -1,7 +1,8 @@
 {% macro reader(side, format) %}
 fn {{ side }}_setup(thread: u32) {}
 fn {{ side }}_scale(row: u32) -> f32 { return 1.0; }
-fn {{ side }}_values(codes: vec4u) -> mat2x4f {
+fn {{ side }}_values(loaded: vec4u, present: bool) -> mat2x4f {
+  let codes = select(vec4u(), loaded, present);
   return mat2x4f(
     vec4f(unpack2x16float(codes.x), unpack2x16float(codes.y)),
     vec4f(unpack2x16float(codes.z), unpack2x16float(codes.w)));

@@ -13,7 +13,7 @@ fn {{ side }}_bytes(word: u32) -> vec4f {
   return raised - vec4f(8388736.0, 32896.0, 8388736.0, 32896.0);
 }
 
-fn {{ side }}_values(codes: vec2u) -> mat2x4f {
+fn {{ side }}_values(codes: vec2u, present: bool) -> mat2x4f {
   return mat2x4f({{ side }}_bytes(codes.x), {{ side }}_bytes(codes.y));
 }
 {% endmacro %}

@@ -13,7 +13,8 @@
   if subgroup_lane == 0u {
     ticket = atomicAdd(&next_thread, subgroup_size);
   }
-  let thread = subgroupBroadcastFirst(ticket) + subgroup_lane;
+  // The min changes nothing, but it lets the compiler drop its bounds checks on workgroup memory.
+  let thread = min(subgroupBroadcastFirst(ticket) + subgroup_lane, THREADS - 1u);
 {% endmacro %}
 
 {% macro fold(name, operation, count, lanes, stride, subgroup_min) %}

@@ -1,6 +1,6 @@
 // out = x W^T for one block of W's rows, with the steps around it fused: RMS norm before; a SiLU gate or a residual
 // add after. {{ lanes }} lane(s) share the columns of four weight rows for {{ tokens }} token(s); a workgroup owns
-// {{ 128 // lanes }} such teams. One lane needs no barrier, and more take up to 2,048 bytes of workgroup memory a sum.
+// {{ 128 // lanes }} such teams. One lane needs no barrier, and more take up to 2,064 bytes of workgroup memory a sum.
 {% import "lanes/subgroup.wgsl" if subgroups else "lanes/workgroup.wgsl" as folds %}
 {% set outputs = 2 if gated else 4 %}
 {% set count = tokens + (tokens + 3) // 4 * norm %}
@@ -12,7 +12,9 @@ const THREADS = 128u;
 const LANES = {{ lanes }}u;
 const PIECES = {{ pieces }}u;
 
-var<workgroup> scratch: array<vec4f, {{ count }}u * THREADS>;
+{% if lanes > 1 %}
+var<workgroup> scratch: array<vec4f, {{ count }}u * (THREADS + 1u)>;
+{% endif %}
 
 {{ folds.fold("sum_lanes", "sum", count, lanes, 1, subgroup_min) }}
 // exp overflows for a very negative x, so it only ever sees -|x|.
