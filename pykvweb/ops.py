@@ -111,9 +111,8 @@ def with_bias(call: Call, bias: object) -> Call:
     batch, tokens, q_heads = call.q.shape[:3]
     shape = (1,) * (4 - added.ndim) + added.shape
     if len(shape) > 4 or any(got not in (1, n) for got, n in zip(shape, (batch, q_heads, tokens), strict=False)):
-        raise InputError(
-            f"bias has shape {added.shape}; it must broadcast to [batch={batch}, heads={q_heads}, queries={tokens}, keys]"
-        )
+        axes = f"[batch={batch}, heads={q_heads}, queries={tokens}, keys]"
+        raise InputError(f"bias has shape {added.shape}; it must broadcast to {axes}")
     operation = replace(call.operation, bias=tuple(size > 1 for size in shape))
     return replace(call, operation=operation, bias=added.reshape(shape))
 

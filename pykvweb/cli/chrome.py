@@ -34,14 +34,23 @@ _VULKAN = [
 _START_SECONDS = 60
 
 
+def _search(playwright: Playwright) -> str | None:
+    return next(filter(None, map(shutil.which, (*_NAMES, playwright.chromium.executable_path))), None)
+
+
+async def is_installed() -> bool:
+    """For scripts/setup."""
+    async with async_playwright() as playwright:
+        return _search(playwright) is not None
+
+
 def find_chrome(playwright: Playwright) -> str:
     if named := os.environ.get("PYKVWEB_CHROME"):
         if path := shutil.which(named):
             return path
         raise SetupError(f"PYKVWEB_CHROME is {named!r}, which is not a program; set it to Chrome's path, or unset it")
-    for name in (*_NAMES, playwright.chromium.executable_path):
-        if path := shutil.which(name):
-            return path
+    if path := _search(playwright):
+        return path
     raise SetupError(
         "found no Chrome or Chromium on PATH; install one (`playwright install chromium` does), "
         "name it in PYKVWEB_CHROME, or use --backend native"

@@ -21,4 +21,4 @@ def format_names(choice: object) -> tuple[str, str]:
     for name in names:
         if not isinstance(name, str) or name not in FORMATS:
             raise InputError(f"unknown format {name!r}; choose from {', '.join(FORMATS)}, or a pair for K and V")
-    return names[0], names[1]
+    return str(names[0]), str(names[1])

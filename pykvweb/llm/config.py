@@ -48,7 +48,7 @@ class Config:
 
     def section(self, *names: str) -> "Config":
         """The object under the first of these names that is present."""
-        fields = next((self.fields[name] for name in names if self.get(name) is not None), {})
+        fields: object = next((self.fields[name] for name in names if self.get(name) is not None), {})
         if not isinstance(fields, dict):
             raise ModelError(f"config.json: {' or '.join(names)} is {fields!r}; it must be an object")
         return Config(fields)

@@ -25,7 +25,7 @@ TOLERANCE = 3e-3
 def random_tokens(seed: int, tokens: int, heads: int, head_dim: int) -> Floats:
     """[1, tokens, heads, head_dim] with unit variance. f16 holds them exactly, so the peer gets the same."""
     steps = np.random.default_rng(seed).integers(-887, 888, (1, tokens, heads, head_dim), np.int16)
-    return steps * np.float32(1 / 512)
+    return np.asarray(steps * np.float32(1 / 512))
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Case:
 
     @property
     def past(self) -> int:
-        return self.k.shape[1] - self.q.shape[1]
+        return int(self.k.shape[1] - self.q.shape[1])
 
     @property
     def caches(self) -> int:

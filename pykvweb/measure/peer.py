@@ -60,7 +60,7 @@ class Peer:
             new = {"query": case.q, "key": case.k[:, case.past :], "value": case.v[:, case.past :]}
             arrays = {name: x.astype(self.dtype) for name, x in new.items()} | {"past_key": keys, "past_value": values}
             for name, array in arrays.items():
-                session.write(name, memoryview(array.view(np.uint8)).cast("B"))
+                session.write(name, array.view(np.uint8).data.cast("B"))
             out = np.frombuffer(to_python(await session.output()), self.dtype, case.q.size)
             error = oracle.error(out.reshape(case.q.shape))
             if not error < TOLERANCE:

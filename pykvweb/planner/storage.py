@@ -14,7 +14,7 @@ MAX_SEGMENTS = 256  # each costs two dispatches in every call
 
 @dataclass(frozen=True)
 class Segment:
-    """A run of slots with one buffer for K and one for V. Each is [kv head, slot] codes, then [kv head, slot] scales."""
+    """A run of slots with one buffer for K and one for V. Each holds codes, then scales, both by [kv head, slot]."""
 
     index: int
     first_slot: int

@@ -1,0 +1,58 @@
+"""Runs async tests and opens the devices, in CPython and in Pyodide alike. With no adapter, tests fail."""
+
+import inspect
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+import pykvweb as kv
+from tests.support import IN_BROWSER, wait
+
+collect_ignore = [] if IN_BROWSER else ["e2e/tab"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--everything", action="store_true", help="in Chrome, run every device test and not a sample")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not inspect.iscoroutinefunction(pyfuncitem.obj):
+        return None
+    names = inspect.signature(pyfuncitem.obj).parameters
+    wait(pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in names}))
+    return True
+
+
+@cache
+def shared_device(baseline):
+    """One for the whole run, so that each kernel compiles once."""
+    return wait(kv.open_device(baseline=baseline))
+
+
+def lend(baseline, **overrides):
+    """A test may change the device's caps and leave its caches open."""
+    device = shared_device(baseline)
+    caps, buffers = device.caps, set(device._buffers)
+    device.caps = replace(caps, **overrides)
+    yield device
+    device.caps = caps
+    for buffer in device._buffers - buffers:
+        device.free(buffer)
+
+
+@pytest.fixture
+def tuned():
+    """Every limit and feature, with the tiles and splits of a real GPU even on a software adapter."""
+    yield from lend(False, software=False)
+
+
+@pytest.fixture
+def baseline():
+    yield from lend(True)
+
+
+@pytest.fixture(params=["tuned", "baseline"])
+def gpu(request):
+    return request.getfixturevalue(request.param)

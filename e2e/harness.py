@@ -1,0 +1,51 @@
+"""Runs pytest inside Pyodide, in headless Chrome, on this checkout's test files."""
+
+import json
+import tempfile
+import zipfile
+from importlib.metadata import version
+from pathlib import Path
+
+from pykvweb.cli import assets, driver
+
+ROOT = Path(__file__).parent.parent
+_PYTEST = ("pytest", "pluggy", "iniconfig", "packaging", "pygments")
+
+
+def _pytest_wheels():
+    wanted = [f"{name}=={version(name)}" for name in _PYTEST]
+    folder = assets.cached(f"pytest-{version('pytest')}", lambda folder: assets.pip_download(folder, *wanted))
+    return sorted(folder.glob("*.whl"))
+
+
+async def pytest_in_chrome(*arguments, data=None, served=None):
+    """Assert that pytest passes with these arguments, and give the ids of the tests that it ran.
+
+    `data` maps names to bytes that appear beside conftest.py. `served` files lie under the URL in $SERVED_URL.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        bundle = Path(scratch) / "suite.whl"
+        with zipfile.ZipFile(bundle, "w") as archive:
+            archive.write(ROOT / "e2e/tab/runner.py", "suite_runner.py")
+            sources = [*ROOT.glob("tests/**/*.py"), *ROOT.glob("e2e/tab/*.py")]
+            for path in (ROOT / "conftest.py", ROOT / "pyproject.toml", *sources):
+                archive.write(path, f"suite/{path.relative_to(ROOT).as_posix()}")
+            for name, content in (data or {}).items():
+                archive.writestr(f"suite/{name}", content)
+        reply = await driver.run_in_chrome(
+            "suite_runner:main",
+            lambda url: json.dumps({"arguments": arguments, "url": url}),
+            lambda kind, text: print(text, flush=True),
+            served or {},
+            [*_pytest_wheels(), bundle],
+        )
+    result = json.loads(reply)
+    assert result["status"] == 0, "pytest failed in Chrome; its report is in the captured output"
+    assert result["passed"]
+    assert not result["skipped"]
+    return result["passed"]
+
+
+def sample(config):
+    """The arguments that pick the representative set, unless --everything was given."""
+    return () if config.getoption("everything") else ("-m", "chrome")
