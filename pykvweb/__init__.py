@@ -1,5 +1,6 @@
 """Flash attention over a quantized KV cache, on WebGPU, from Pyodide or CPython."""
 
+from pykvweb import onnx
 from pykvweb.cache import KVCache
 from pykvweb.caps import Caps
 from pykvweb.device import Device, open_device
@@ -47,6 +48,7 @@ __all__ = [
     "SetupError",
     "attention",
     "load",
+    "onnx",
     "open_device",
     "plan",
 ]
