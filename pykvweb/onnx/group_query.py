@@ -79,11 +79,11 @@ def _rows(node: Node, batch: int, tokens: int, new_tokens: int, slots: int) -> _
             f"sliding_window_cache is 1, and local_window_size is {window or -1}; it must be from 1 to past_key's "
             f"{slots} tokens"
         )
+    if new_tokens < tokens:
+        raise InputError("key has no tokens, and a sliding_window_cache cannot only be read; use a full-length cache")
     # A full cache drops all that the window can spare at once, so what it holds follows from the length alone.
     step = slots - window + 1
     first, first_kept = (-(-np.maximum(length - slots, 0) // step) * step for length in (past, ends))
-    held = (queries == 0) | (np.maximum(ends - queries + 1 - window, 0) >= first)
-    require("seqlens_k", last, held, "that row's first query needs keys that the cache has dropped; give fewer queries")
     return _Rows(total, ends, queries, past, first, first_kept, slots)
 
 
