@@ -10,6 +10,20 @@ from pykvweb.reference import relative_error
 
 IN_BROWSER = sys.platform == "emscripten"
 
+# The relative L2 error that each format may add to Gaussian rows.
+LOSS = {"f32": 1e-6, "f16": 5e-4, "q8": 1e-2, "q4": 0.11, "ort-q4": 0.17}
+FORMATS = list(LOSS)
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+HARD_STRINGS = [
+    "",
+    "  two\r\n\n spaces ",
+    "٣٤ ½ ²3 2026",
+    "a\x85 \x85b\ufeff c",
+    "猫🐈‍⬛ e\u0301",
+    "it's <|im_end|>'LL",
+]
+
 if IN_BROWSER:
     from pyodide.ffi import run_sync as wait
 else:
@@ -29,3 +43,17 @@ def assert_close(got, expected, tolerance=1e-5):
 def in_chrome(*values):
     """A parameter set that is in the representative set for Chrome."""
     return pytest.param(*values, marks=pytest.mark.chrome)
+
+
+def ramp(start, count, heads=1, head_dim=8):
+    """q = k = 0 and V[i] = i, so the output is the mean visible position."""
+    zeros = np.zeros((1, count, heads, head_dim), np.float32)
+    return zeros, zeros, zeros + np.arange(start, start + count, dtype=np.float32)[:, None, None]
+
+
+def soil(cache):
+    """Fill an empty cache with NaN bits, and shuffle its free pages."""
+    for name, buffer in cache.state.store.named.items():
+        if name != "pages":
+            cache.device.write(buffer, np.full(buffer.nbytes, 0xFF, np.uint8))
+    np.random.default_rng(0).shuffle(getattr(cache.state.slots, "free", []))

@@ -1,0 +1,71 @@
+"""The command line, from a built wheel that is installed outside the checkout."""
+
+import json
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from e2e.harness import ROOT
+from tests.llm.models import make_llama
+from tests.support import REAL_MODEL
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed")
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT], check=True)
+    (wheel,) = folder.glob("pykvweb-*-py3-none-any.whl")
+    zipfile.ZipFile(wheel).extractall(folder)
+    return folder
+
+
+def run(installed, *arguments):
+    """`python -m` finds the unpacked wheel in its working folder before the checkout."""
+    command = [sys.executable, "-m", "pykvweb", *map(str, arguments)]
+    return subprocess.run(command, cwd=installed, capture_output=True, text=True)
+
+
+def document(installed, *arguments):
+    done = run(installed, *arguments, "--json")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_the_real_model_streams_its_answer(installed):
+    done = run(installed, "generate", "What is the capital of France?", "--model", REAL_MODEL, "--format", "q8")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("The capital of France is Paris.")
+
+
+@pytest.mark.parametrize(("backend", "format"), [("browser", "q4"), ("native", "f16")])
+def test_the_real_model_in_other_formats(installed, backend, format):
+    answer = document(installed, "generate", "--format", format, "--backend", backend, "--max-tokens", 7)
+    assert answer["text"] == "The capital of France is Paris."
+    assert answer["backend"] == backend
+    assert answer["adapter"]
+    assert answer["tokens_per_second"] > 0
+    f16_bytes = 30 * 2 * 3 * 64 * 4096 * 2
+    assert answer["cache_bytes"] == f16_bytes if format == "f16" else answer["cache_bytes"] < 0.28 * f16_bytes
+
+
+def test_an_error_inside_the_tab_is_one_line(installed, tmp_path):
+    make_llama(tmp_path)
+    done = run(installed, "generate", "--model", tmp_path, "--capacity", 4)
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith("pykvweb: the cache is full")
+    assert "Traceback" not in done.stderr
+
+
+def test_the_benchmark_checks_and_reports_both_sides(installed):
+    shape = ("--q-heads", 4, "--kv-heads", 2, "--head-dim", 64)
+    result = document(installed, "bench", *shape, "--decode", 96, "--prefill", 16, "--repeats", 1)
+    assert result["peer"] == "onnxruntime-web 1.31.1"
+    assert result["bandwidth_gb_per_second"] > 0
+    found = [(case["kind"], case["format"], case["peer"]["bits"]) for case in result["cases"]]
+    assert found == [(kind, *pair) for kind in ("decode", "prefill") for pair in (("f16", 0), ("q8", 8), ("q4", 4))]
+    for case in result["cases"]:
+        assert case["error"] < 3e-3
+        assert case["peer"]["error"] < 5e-2
+        assert case["speedup"] == pytest.approx(case["peer"]["microseconds"] / case["microseconds"])

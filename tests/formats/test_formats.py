@@ -1,0 +1,71 @@
+"""Each format's NumPy definition against known figures, and its WGSL twin against the definition."""
+
+import numpy as np
+import pytest
+
+import pykvweb as kv
+from pykvweb.formats import FORMATS
+from pykvweb.formats.codebook import lloyd_max
+from pykvweb.formats.rotation import Rotation
+from tests.support import LOSS, assert_close, normal
+
+
+def round_trip(name, rows):
+    format = FORMATS[name](rows.shape[-1])
+    return format.decode(*format.encode(rows))
+
+
+def test_every_format_is_tested():
+    assert set(LOSS) == set(FORMATS)
+
+
+def test_levels_approach_the_gaussian_table_of_max_1960():
+    published = [0.1284, 0.3881, 0.6568, 0.9424, 1.256, 1.618, 2.069, 2.733]
+    np.testing.assert_allclose(np.array(lloyd_max(1024, 16)) * 32, published, rtol=6e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "dim", "low", "high"),
+    [("ort-q4", 64, 0.017, 0.019), ("ort-q4", 512, 0.023, 0.025), *(("q4", d, 4**-4, 0.0095) for d in (64, 96, 512))],
+)
+def test_squared_error_on_gaussian_rows(name, dim, low, high):
+    """No 4-bit code beats 4^-4, and plain Lloyd-Max gives 0.0095."""
+    rows = normal(0, 2000, dim)
+    assert low < ((round_trip(name, rows) - rows) ** 2).mean() < high
+
+
+def test_sign_flips_keep_a_constant_row_from_clipping():
+    assert_close(round_trip("q4", np.ones((1, 128), np.float32)), np.ones((1, 128)), 0.12)
+
+
+def test_q8_bytes_by_hand():
+    codes, scales = FORMATS["q8"](8).encode(np.array([[127, -127, 0.5, 1.5, 2.5, -0.5, 0, 100], [0] * 8], np.float32))
+    assert codes.tolist() == [[255, 1, 128, 130, 130, 128, 128, 228], [0x80] * 8]
+    assert scales.view(np.float32).ravel().tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("size", [8, 64, 80, 96, 192])
+def test_rotations_are_orthogonal_and_spread_a_spike(size):
+    matrix = Rotation(size, flips=True).forward(np.eye(size, dtype=np.float32)).astype(np.float64)
+    np.testing.assert_allclose(matrix @ matrix.T, np.eye(size), atol=1e-6)
+    np.testing.assert_allclose(Rotation(size, flips=True).inverse(matrix.astype(np.float32)), np.eye(size), atol=1e-6)
+    assert np.abs(matrix).max() <= (2 / size) ** 0.5
+
+
+def test_the_plain_rotation_is_sylvesters():
+    index = np.arange(16)
+    expected = (-1.0) ** np.bitwise_count(index[:, None] & index) / 4
+    np.testing.assert_array_equal(Rotation(16, flips=False).forward(np.eye(16, dtype=np.float32)), expected)
+
+
+@pytest.mark.chrome
+@pytest.mark.parametrize("name", FORMATS)
+async def test_the_gpu_writes_what_numpy_does(tuned, name):
+    k = normal(0, 1, 300, 2, 64) * np.logspace(-3, 3, 300, dtype=np.float32)[:, None, None]
+    cache = kv.KVCache(tuned, 2, 64, 300, format=name)
+    await cache.append(k, -k)
+    for held, given in zip(await cache.read(), (k, -k), strict=True):
+        differences = np.linalg.norm(held - round_trip(name, given), axis=-1) / np.linalg.norm(given, axis=-1)
+        # A value next to a boundary may fall on its other side. WGSL lets f16 round either way.
+        assert (differences > (1e-3 if name == "f16" else 1e-6)).mean() < 0.02
+        assert_close(held, given, LOSS[name] * (2 if name == "f16" else 1))

@@ -1,0 +1,97 @@
+"""Model files as users have them: missing, cut, resaved or unsupported."""
+
+import json
+import shutil
+
+import huggingface_hub
+import pytest
+
+import pykvweb as kv
+from pykvweb.cli.server import FileServer
+from tests.llm.models import logits_of
+from tests.servers import status_server
+from tests.support import assert_close
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny[0], tmp_path / "my modèle")
+
+
+def edit_config(folder, **fields):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+async def refused(gpu, model, cause):
+    before = gpu.allocated_bytes
+    with pytest.raises(kv.ModelError, match=cause):
+        await kv.load(model, device=gpu)
+    assert gpu.allocated_bytes == before
+
+
+async def test_a_url_and_files_resaved_on_windows_load(tuned, tiny, folder):
+    for path in (*folder.glob("*.json"), *folder.glob("*.jinja")):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    with FileServer({path.name: path for path in folder.iterdir()}) as server:
+        llm = await kv.load(server.url, device=tuned, format="f32")
+    assert_close(await llm.logits([[1, 2, 3]]), logits_of(tiny[1], [[1, 2, 3]]), 1e-4)
+    assert "\r" not in llm.decode(llm.encode([{"role": "user", "content": "Hi"}]))
+
+
+async def test_a_missing_model(tuned, tmp_path):
+    await refused(tuned, tmp_path, "no config.json")
+    await refused(tuned, tmp_path / "nowhere", "not a folder")
+
+
+@pytest.mark.parametrize(("status", "cause"), [(401, "token"), (403, "terms"), (404, "not found")])
+async def test_a_hub_or_server_that_refuses(tuned, monkeypatch, status, cause):
+    with status_server(status) as url:
+        await refused(tuned, url, cause)
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        await refused(tuned, "nobody/nothing", cause)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda data: data[: len(data) // 2], "cut short"),
+        (lambda data: b"", "cut short"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (lambda data: data.replace(b'"data_offsets":[0,', b'"data_offsets":[2,'), "broken"),
+        (lambda data: data.replace(b"lm_head", b"lm_tail"), "lack lm_head.weight"),
+        (lambda data: data[:8] + b"?" + data[9:], "not valid JSON"),
+    ],
+    ids=["half", "empty", "pointer", "offsets", "absent", "header"],
+)
+async def test_damaged_weights(tuned, folder, damage, cause):
+    path = folder / "model.safetensors"
+    path.write_bytes(damage(path.read_bytes()))
+    await refused(tuned, folder, cause)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"hidden_size": "48"}, "hidden_size"),
+    ],
+)
+async def test_what_cannot_run_is_refused_before_weights_are_read(tuned, folder, fields, cause):
+    edit_config(folder, **fields)
+    (folder / "model.safetensors").unlink()
+    await refused(tuned, folder, cause)
+
+
+async def test_a_config_that_disagrees_with_its_weights(tuned, folder):
+    edit_config(folder, intermediate_size=112)
+    await refused(tuned, folder, "config.json calls for")
+
+
+async def test_a_shard_outside_the_folder(tuned, folder):
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"x": "../model.safetensors"}}))
+    await refused(tuned, folder, "plain file name")
