@@ -18,6 +18,7 @@ from pykvweb.errors import (
 )
 from pykvweb.layouts import Contiguous, Paged, Ring
 from pykvweb.llm import Model, Piece, load
+from pykvweb.measure.quality import Quality, evaluate
 from pykvweb.ops import QKNorm, attention
 from pykvweb.planner import Plan, plan
 from pykvweb.rope import Rope
@@ -43,10 +44,12 @@ __all__ = [
     "Plan",
     "PlanError",
     "QKNorm",
+    "Quality",
     "Ring",
     "Rope",
     "SetupError",
     "attention",
+    "evaluate",
     "load",
     "onnx",
     "open_device",

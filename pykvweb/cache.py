@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pykvweb import checks, records
-from pykvweb.calls import CacheState, Call
+from pykvweb import calls, checks, records
+from pykvweb.calibration import MIN_TOKENS, Sample
+from pykvweb.calls import Call
 from pykvweb.checks import Floats
 from pykvweb.closing import Closing
 from pykvweb.device import Device, require_device
@@ -18,6 +19,7 @@ from pykvweb.layouts import Layout
 from pykvweb.planner import CacheSpec, Operation, Turn
 from pykvweb.planner.storage import sides
 from pykvweb.rope import Rope, angle_table, turn_rates
+from pykvweb.state import CacheState
 
 
 class KVCache(Closing):
@@ -75,7 +77,28 @@ class KVCache(Closing):
         batch, tokens = keys.shape[:2]
         counts = [tokens] * batch if lens is None else checks.per_row("lens", lens, batch, tokens)
         call = Call(Operation(), k=keys, v=values, kv_lens=counts)
-        await self.state.run(with_rope(call, self.spec, rope, positions))
+        await calls.run(self.state, with_rope(call, self.spec, rope, positions))
+
+    async def calibrate(self, q: ArrayLike, k: ArrayLike, v: ArrayLike, rope: Rope | None = None) -> None:
+        """Fit an empty q4 or q3 cache to a sample of its layer's tokens, before RoPE. 256 tokens are enough.
+
+        The sample may have any batch, and gives one set of statistics for all rows. Nothing is appended.
+        """
+        spec = self.spec
+        if not spec.ends:
+            raise InputError(f"a {spec.k_format.name} cache takes no calibration; it is for q4 and q3")
+        queries = checks.shaped("q", q, batch=None, tokens=None, q_heads=None, head_dim=spec.head_dim)
+        keys, values = checked_pair(replace(spec, batch=len(queries)), k, v)
+        spec.group(queries.shape[2])
+        if (tokens := min(queries.shape[1], keys.shape[1]) * bool(len(keys))) < MIN_TOKENS:
+            raise InputError(f"the sample has {tokens} tokens a row; calibration needs at least {MIN_TOKENS}")
+        frequencies = np.zeros(0) if rope is None else _checked_rope(rope).frequencies(spec.head_dim)
+        sample = Sample.of(queries, keys, values, frequencies, bool(rope and rope.interleaved))
+        async with self.state.turn():
+            if any(self.state.lengths):
+                raise InputError(f"the cache holds {self.lengths} tokens; calibrate it while empty, or truncate to 0")
+            self.state.store.calibrate(sample.table(spec, spec.capacity))
+            await self.device.check()
 
     async def read(self) -> tuple[Floats, Floats]:
         """Keys and values as the next query would see them: [batch, tokens, kv_heads, head_dim], oldest first.
@@ -90,8 +113,7 @@ class KVCache(Closing):
                 result = np.zeros((spec.batch, max(map(len, held)), spec.kv_heads, format.dim), np.float32)
                 for row, slots in enumerate(held):
                     for head in range(spec.kv_heads):
-                        coded = await self.state.store.read_rows(side, head, slots)
-                        result[row, : len(slots), head] = format.decode(*coded)
+                        result[row, : len(slots), head] = await self.state.read(side, row, head)
                 results.append(result)
             return results[0], results[1]
 
@@ -140,8 +162,7 @@ class KVCache(Closing):
                     f"cannot truncate row {row} to {length}: the ring has dropped the tokens before {oldest}, which "
                     "that end's window needs; truncate to 0 and append again"
                 )
-        state.slots.fit(lengths)
-        state.lengths = lengths
+        state.settle(lengths)
 
 
 def checked_pair(spec: CacheSpec, k: object, v: object) -> tuple[Floats, Floats]:
@@ -150,14 +171,19 @@ def checked_pair(spec: CacheSpec, k: object, v: object) -> tuple[Floats, Floats]
     return keys, checks.shaped("v", v, **{**axes, "tokens": keys.shape[1]}, head_dim=spec.v_head_dim)
 
 
+def _checked_rope(rope: object) -> Rope:
+    if not isinstance(rope, Rope):
+        raise InputError(f"rope is {rope!r}; it must be a kv.Rope, such as kv.Rope(theta=10000.0)")
+    return rope
+
+
 def with_rope(call: Call, spec: CacheSpec, rope: object, positions: Any) -> Call:
     """The call, with q and k turned by their places in the cache, or by `positions` [batch, tokens]."""
     if rope is None:
         if positions is not None:
             raise InputError("positions were given with no rope to use them; pass rope=kv.Rope(...)")
         return call
-    if not isinstance(rope, Rope):
-        raise InputError(f"rope is {rope!r}; it must be a kv.Rope, such as kv.Rope(theta=10000.0)")
+    rope = _checked_rope(rope)
     frequencies = rope.frequencies(spec.head_dim)
     turn = Turn(2 * len(frequencies), bool(rope.interleaved), table=positions is not None)
     call = replace(call, operation=replace(call.operation, rope=turn))

@@ -1,8 +1,5 @@
 """Runs one checked call on a cache's state: plan, build, then upload, run and download a chunk at a time."""
 
-import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,13 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pykvweb.checks import Floats
-from pykvweb.closing import Closing
-from pykvweb.device import Device
-from pykvweb.errors import CacheFullError, InputError
-from pykvweb.layouts import MAX_TOKENS, Indices
+from pykvweb.errors import InputError
 from pykvweb.planner import CacheSpec, Operation, Plan
 from pykvweb.program import Program
-from pykvweb.store import Store
+from pykvweb.state import CacheState, row_table
 
 
 @dataclass(frozen=True)
@@ -43,122 +37,71 @@ class Results:
     matrix: Floats | None  # [batch, queries, heads, keys]
 
 
-def row_table(kv_start: Any, kv_new: Any, kv_len: Any, q_start: Any, q_new: Any) -> NDArray[np.int32]:
-    """The array of struct Row in row.wgsl."""
-    return np.stack(np.broadcast_arrays(kv_start, kv_new, kv_len, q_start, q_new), axis=-1).astype(np.int32)
-
-
-class CacheState(Closing):
-    """A cache's buffers, slots and lengths. Calls on it take turns, and one that fails leaves the lengths alone."""
-
-    def __init__(self, device: Device, spec: CacheSpec) -> None:
-        self.device = device
-        self.spec = spec
-        self.store = Store(device, spec)
-        self.slots = spec.layout.new_slots(spec.batch, spec.capacity)
-        self.lengths = [0] * spec.batch
-        self.lock = asyncio.Lock()
-        self.closed = False
-
-    def require_open(self) -> None:
-        if self.closed:
-            raise InputError("this cache is closed; make a new one")
-
-    @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        async with self.lock:
-            self.require_open()
-            yield
-
-    def close(self) -> None:
-        self.closed = True
-        self.store.close()
-
-    def held_slots(self) -> list[Indices]:
-        """For each row, the slots of the tokens that it still holds, oldest first."""
-        reach = self.spec.layout.reach or MAX_TOKENS
-        return [
-            self.slots.locate(row, np.arange(max(length - reach, self.slots.oldest[row]), length, dtype=np.int64))
-            for row, length in enumerate(self.lengths)
+async def run(state: CacheState, call: Call) -> Results | None:
+    """Calls on a cache take turns, and one that fails leaves the lengths alone."""
+    async with state.turn():
+        operation = call.operation
+        past = np.array(state.lengths)
+        final = state.grown(call.kv_lens) if operation.append else state.lengths
+        kv_len = max(*final, 1)
+        if call.bias is not None and call.bias.shape[3] not in (1, max(final)):
+            raise InputError(f"bias covers {call.bias.shape[3]} keys; it must cover all {max(final)}, or broadcast")
+        q_starts = np.array(call.q_starts or np.subtract(final, call.q_lens or 0))
+        passes = [
+            (part, Plan(state.spec, part.operation, tokens, kv_len, state.device.caps))
+            for part in _passes(call, q_starts.tolist() == state.lengths)
+            if (tokens := max(part.q_lens if part.operation.q_heads else part.kv_lens))
         ]
+        if operation.q_heads:
+            _require_held(state, call, q_starts, final, together=any(p.operation == operation for p, _ in passes))
+        results = _blank_results(call, state.spec, max(final))
+        try:
+            for part, plan in passes:
+                await _run_pass(state, part, plan, past, np.array(final), q_starts, results)
+            await state.device.check()
+            state.lengths = final
+        finally:
+            state.settle(state.lengths)
+        return results
 
-    def grown(self, counts: list[int]) -> list[int]:
-        """The lengths after appending these counts, if they fit."""
-        for row, (length, count) in enumerate(zip(self.lengths, counts, strict=True)):
-            if length + count > self.spec.capacity:
-                raise CacheFullError(
-                    f"the cache is full: row {row} holds {length} tokens, and {count} more would pass its capacity of "
-                    f"{self.spec.capacity}; truncate it, or make a cache with a larger capacity"
-                )
-        return [length + count for length, count in zip(self.lengths, counts, strict=True)]
 
-    def reserve(self, lengths: list[int]) -> None:
-        """Give every position below these lengths a slot."""
-        self.slots.fit(lengths)
-        table = self.slots.table()
-        if table is not None:
-            self.store.write("pages", table)
+def _require_held(state: CacheState, call: Call, q_starts: NDArray[Any], final: list[int], together: bool) -> None:
+    """A ring must still hold every key that the first query of each row sees."""
+    if state.spec.layout.reach is None:
+        return
+    for row, count in enumerate(call.q_lens):
+        oldest = max(state.slots.oldest[row], 0 if together else final[row] - state.slots.row_slots)
+        needed = max(int(q_starts[row]) + 1 - (call.operation.window or 0), 0)
+        if count and needed < oldest:
+            raise InputError(
+                f"row {row}'s first query needs keys from position {needed}, and the ring holds them only from "
+                f"{oldest}; give fewer queries, or pass k and v with them in a causal call"
+            )
 
-    async def run(self, call: Call) -> Results | None:
-        async with self.turn():
-            operation = call.operation
-            past = np.array(self.lengths)
-            final = self.grown(call.kv_lens) if operation.append else self.lengths
-            kv_len = max(*final, 1)
-            if call.bias is not None and call.bias.shape[3] not in (1, max(final)):
-                raise InputError(f"bias covers {call.bias.shape[3]} keys; it must cover all {max(final)}, or broadcast")
-            q_starts = np.array(call.q_starts or np.subtract(final, call.q_lens or 0))
-            passes = [
-                (part, Plan(self.spec, part.operation, tokens, kv_len, self.device.caps))
-                for part in _passes(call, q_starts.tolist() == self.lengths)
-                if (tokens := max(part.q_lens if part.operation.q_heads else part.kv_lens))
-            ]
-            if operation.q_heads:
-                self._require_held(call, q_starts, final, together=any(p.operation == operation for p, _ in passes))
-            results = _blank_results(call, self.spec, max(final))
-            try:
-                for part, plan in passes:
-                    await self._run_pass(part, plan, past, np.array(final), q_starts, results)
-                await self.device.check()
-                self.lengths = final
-            finally:
-                self.slots.fit(self.lengths)
-            return results
 
-    def _require_held(self, call: Call, q_starts: NDArray[Any], final: list[int], together: bool) -> None:
-        """A ring must still hold every key that the first query of each row sees."""
-        if self.spec.layout.reach is None:
-            return
-        for row, count in enumerate(call.q_lens):
-            oldest = max(self.slots.oldest[row], 0 if together else final[row] - self.slots.row_slots)
-            needed = max(int(q_starts[row]) + 1 - (call.operation.window or 0), 0)
-            if count and needed < oldest:
-                raise InputError(
-                    f"row {row}'s first query needs keys from position {needed}, and the ring holds them only from "
-                    f"{oldest}; give fewer queries, or pass k and v with them in a causal call"
-                )
-
-    async def _run_pass(
-        self, call: Call, plan: Plan, past: Any, final: Any, q_starts: Any, results: Results | None
-    ) -> None:
-        operation, chunk = call.operation, plan.chunk
-        with await Program.build(self.device, plan.recipe(), self.store.named) as program:
-            if operation.append and self.spec.layout.reach is None:
-                self.reserve(final.tolist())
-            _upload_fixed(program, call, self.spec)
-            for start in range(0, plan.q_len, chunk):
-                q_new = np.clip(np.subtract(call.q_lens or 0, start), 0, chunk) * bool(operation.q_heads)
-                kv_new = np.clip(np.subtract(call.kv_lens or 0, start), 0, chunk) * operation.append
-                kv_len = np.minimum(past + start + chunk, final) if operation.append else final
-                if operation.append and self.spec.layout.reach is not None:
-                    self.reserve(kv_len.tolist())  # a ring forgets only as it is overwritten
-                program.write("rows", row_table(past + start, kv_new, kv_len, q_starts + start, q_new))
-                _upload_chunk(program, call, start, chunk)
-                program.run()
-                if results and operation.q_heads:
-                    await _download_chunk(program, results, start, chunk, plan)
-                else:
-                    await self.device.check()
+async def _run_pass(
+    state: CacheState, call: Call, plan: Plan, past: Any, final: Any, q_starts: Any, results: Results | None
+) -> None:
+    operation, chunk = call.operation, plan.chunk
+    exact = state.exact_starts  # as the pass finds them: its queries see tokens that its later ones push out
+    with await Program.build(state.device, plan.recipe(), state.store.named) as program:
+        if operation.append and state.spec.layout.reach is None:
+            state.reserve(final.tolist())
+        if call.sinks is not None and operation.sinks:
+            program.write("sinks", call.sinks)
+        for start in range(0, plan.q_len, chunk):
+            q_new = np.clip(np.subtract(call.q_lens or 0, start), 0, chunk) * bool(operation.q_heads)
+            kv_new = np.clip(np.subtract(call.kv_lens or 0, start), 0, chunk) * operation.append
+            kv_len = np.minimum(past + start + chunk, final) if operation.append else final
+            if operation.append and state.spec.layout.reach is not None:
+                state.reserve(kv_len.tolist())  # a ring forgets only as it is overwritten
+            program.write("rows", row_table(past + start, kv_new, kv_len, q_starts + start, q_new, exact))
+            _upload_chunk(program, call, state.spec, start, chunk)
+            program.run()
+            if results and operation.q_heads:
+                await _download_chunk(program, results, start, chunk, plan)
+            else:
+                await state.device.check()
 
 
 def _passes(call: Call, aligned: bool) -> list[Call]:
@@ -190,23 +133,16 @@ def _window(values: NDArray[Any], axis: int, start: int, count: int) -> NDArray[
     return np.pad(part, [(0, missing * (i == axis)) for i in range(part.ndim)]) if missing else part
 
 
-def _upload_fixed(program: Program, call: Call, spec: CacheSpec) -> None:
-    rope = call.operation.rope
-    if call.angles is not None and rope and not rope.table:
-        program.write("angles", call.angles)
-    if call.sinks is not None and call.operation.sinks:
-        program.write("sinks", call.sinks)
-    if call.norm_weights is not None:
-        program.write("norm_weights", _window(call.norm_weights, 1, 0, spec.k_format.padded))
-
-
-def _upload_chunk(program: Program, call: Call, start: int, chunk: int) -> None:
+def _upload_chunk(program: Program, call: Call, spec: CacheSpec, start: int, chunk: int) -> None:
     operation = call.operation
     arrays = [call.q] * bool(operation.q_heads) + [call.k, call.v] * operation.append
     parts = [_window(x, 1, start, chunk).reshape(len(x), chunk, -1) for x in arrays if x is not None]
     program.write("qkv", np.concatenate(parts, axis=-1))
-    if call.angles is not None and operation.rope and operation.rope.table:
-        program.write("angles", _window(call.angles, 1, start, chunk))
+    tables = [] if call.norm_weights is None else [_window(call.norm_weights, 1, 0, spec.k_format.padded)]
+    if call.angles is not None and operation.rope:
+        tables.append(_window(call.angles, 1, start, chunk) if operation.rope.table else call.angles)
+    if tables:
+        program.write("tables", np.concatenate([table.ravel().view(np.uint32) for table in tables]))
     if call.bias is not None and call.bias.size and operation.bias:
         program.write("bias", _window(call.bias, 2, start, chunk) if operation.bias[2] else call.bias)
 

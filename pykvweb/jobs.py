@@ -3,20 +3,28 @@
 import json
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import asdict
 from typing import Any
 
 from pykvweb import errors
 from pykvweb.device import Device, open_device
+from pykvweb.formats import FormatChoice
 from pykvweb.llm import load
 from pykvweb.measure.bench import Settings, bench
+from pykvweb.measure.model_bench import bench_model
+from pykvweb.measure.quality import evaluate
 
 Emit = Callable[[str, str], None]  # "text" for the answer, "note" for the person waiting
 
 
+def parse_format(text: str) -> FormatChoice:
+    """One name, or K's and V's with a comma between."""
+    return tuple(text.split(",")) if "," in text else text
+
+
 async def _generate(device: Device, emit: Emit, prompt: str, max_tokens: int, **options: Any) -> dict[str, Any]:
     sampling = {name: options.pop(name) for name in ("temperature", "seed")}
-    if isinstance(options["format"], list):  # JSON has no tuples
-        options["format"] = tuple(options["format"])
+    options["format"] = parse_format(options["format"])
     emit("note", "loading the model")
     with await load(device=device, **options) as llm:
         route = llm.session.plans(1)[0].route
@@ -40,11 +48,19 @@ async def _generate(device: Device, emit: Emit, prompt: str, max_tokens: int, **
         }
 
 
-async def _bench(device: Device, emit: Emit, **options: Any) -> dict[str, Any]:
-    return await bench(device, Settings(**options), lambda note: emit("note", note))
+async def _eval(device: Device, emit: Emit, model: str, formats: list[str], **options: Any) -> dict[str, Any]:
+    emit("note", "loading the model")
+    with await load(model, device=device, format="f16", capacity=options["context"]) as llm:
+        choices = [parse_format(name) for name in formats]
+        results = await evaluate(llm, formats=choices, progress=lambda note: emit("note", note), **options)
+    return {"formats": [asdict(result) | {"format": name} for result, name in zip(results, formats, strict=True)]}
 
 
-_JOBS: dict[str, Callable[..., Awaitable[dict[str, Any]]]] = {"generate": _generate, "bench": _bench}
+async def _bench(device: Device, emit: Emit, whole_model: bool, **options: Any) -> dict[str, Any]:
+    return await (bench_model if whole_model else bench)(device, Settings(**options), lambda note: emit("note", note))
+
+
+_JOBS: dict[str, Callable[..., Awaitable[dict[str, Any]]]] = {"generate": _generate, "eval": _eval, "bench": _bench}
 
 
 async def run(job: str, options: dict[str, Any], emit: Emit) -> dict[str, Any]:

@@ -74,6 +74,7 @@ class PagedSlots(Slots):
 @dataclass(frozen=True)
 class Layout:
     template: ClassVar[str]
+    in_order: ClassVar[bool] = False  # whether a row's slots rise with its positions
 
     def row_slots(self, capacity: int) -> int:
         """The most slots that one row can use."""
@@ -109,6 +110,7 @@ class Contiguous(Layout):
     """Each row owns `capacity` slots, in order."""
 
     template = "layouts/contiguous.wgsl"
+    in_order = True
 
 
 @dataclass(frozen=True)

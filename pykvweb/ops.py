@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from pykvweb import checks
+from pykvweb import calls, checks
 from pykvweb.cache import KVCache, checked_pair, with_rope
 from pykvweb.calls import Call
 from pykvweb.checks import Floats
@@ -76,7 +76,7 @@ async def attention(
                 call, k=keys, v=values, kv_lens=counts if keys.shape[1] == tokens else [keys.shape[1]] * batch
             )
         call = with_norm(with_sinks(with_bias(with_rope(call, spec, rope, positions), bias), sinks), spec, qk_norm)
-        results = await target.state.run(call)
+        results = await calls.run(target.state, call)
     assert results is not None
     return (results.out, results.lse) if return_lse else results.out
 

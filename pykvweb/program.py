@@ -49,8 +49,7 @@ class Program(Buffers):
     @classmethod
     async def build(cls, device: Device, recipe: Recipe, lent: Mapping[str, Buffer]) -> Self:
         """`lent` holds the buffers that the recipe names but does not own."""
-        shaders = {kernel: _shader(kernel, device) for kernel in {step.kernel for step in recipe.dispatches}}
-        await device.compile(shaders.values())
+        shaders = await compile_kernels(device, recipe)
         program = cls(device, {**recipe.buffers, "params": PARAMS_BYTES * len(recipe.dispatches)})
         with program.closed_on_error():
             params = program.named["params"]
@@ -71,6 +70,13 @@ class Program(Buffers):
     def close(self) -> None:
         self.recordings = []
         super().close()
+
+
+async def compile_kernels(device: Device, *recipes: Recipe) -> dict[Kernel, Shader]:
+    kernels = {step.kernel for recipe in recipes for step in recipe.dispatches}
+    shaders = {kernel: _shader(kernel, device) for kernel in kernels}
+    await device.compile(shaders.values())
+    return shaders
 
 
 def _shader(kernel: Kernel, device: Device) -> Shader:

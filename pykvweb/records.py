@@ -4,11 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pykvweb import checks
-from pykvweb.calls import CacheState
 from pykvweb.errors import InputError
 from pykvweb.formats import Format
 from pykvweb.planner import CacheSpec
 from pykvweb.planner.storage import sides
+from pykvweb.state import CacheState
 
 Words = NDArray[np.uint32]
 

@@ -5,10 +5,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from pykvweb.calibration import neutral_table, split_table
+from pykvweb.checks import Floats
 from pykvweb.device import Buffer, Device
 from pykvweb.formats.base import Bytes
 from pykvweb.layouts import Indices
 from pykvweb.planner import CacheSpec
+from pykvweb.planner.ends import SLOTS
 from pykvweb.planner.storage import cache_buffers, plan_segments, sides
 from pykvweb.program import Buffers
 from pykvweb.recipe import round_up
@@ -19,6 +22,25 @@ class Store(Buffers):
         self.spec = spec
         self.segments = plan_segments(spec, device.caps)
         super().__init__(device, cache_buffers(spec, self.segments))
+        self.calibrate(neutral_table(spec))
+
+    def calibrate(self, table: Floats) -> None:
+        self.calibration = table
+        if self.spec.ends:
+            self.write("ends", table)
+
+    async def read_values(self, side: str, row: int, kv_head: int, slots: Indices, exact: dict[int, int]) -> Floats:
+        """One head's tokens as they were given, less what was lost. `exact` maps some of them to slots of the ends."""
+        spec, index = self.spec, "kv".index(side)
+        format = sides(spec)[index][1]
+        values = format.decode(*await self.read_rows(side, kv_head, slots))
+        if (ends := spec.ends) and exact:
+            start = ends.calibration_bytes(spec.kv_heads) + (row * spec.kv_heads + kv_head) * SLOTS * ends.token_bytes
+            tokens = (await self._read_span(self.named["ends"], start, SLOTS, ends.token_bytes))[list(exact.values())]
+            codes = np.split(tokens, [ends.k.code_bytes], axis=1)[index]
+            values[list(exact)] = format.unrotate((ends.k, ends.v)[index].decode(codes, codes[:, :0]))
+        mean, scale = split_table(self.calibration, spec)[index]
+        return np.asarray(values * scale[kv_head] + mean[kv_head])
 
     async def read_rows(self, side: str, kv_head: int, slots: Indices) -> tuple[Bytes, Bytes]:
         """One head's codes and scales at these slots, [slots, bytes] each."""

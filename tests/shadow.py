@@ -6,6 +6,8 @@ import pykvweb as kv
 from pykvweb import reference
 from tests.support import assert_close, soil
 
+FIRST, LAST = 4, 16  # the exact ends of q4 and q3
+
 
 def _rms_norm(x, weight, eps):
     x = x.astype(np.float64)
@@ -20,20 +22,33 @@ class Shadow:
         soil(self.cache)
         self.reach = layout.window if isinstance(layout, kv.Ring) else None
         self.rows = [[np.zeros((0, kv_heads, d)) for d in (head_dim, v_head_dim or head_dim)] for _ in range(batch)]
+        self._has_ends = bool({"q4", "q3"} & ({format} if isinstance(format, str) else set(format)))
+        self._exact_starts = np.zeros(batch, int)
         # A ring forgets, so a plain cache of the same format shows what each token was rounded to.
-        self._plain = kv.KVCache(gpu, kv_heads, head_dim, capacity, batch, v_head_dim, format)
+        self._plain = kv.KVCache(gpu, kv_heads, head_dim, capacity + LAST, batch, v_head_dim, format)
+
+    async def calibrate(self, *sample):
+        await self.cache.calibrate(*sample)
+        self._plain.state.store.calibrate(self.cache.state.store.calibration)
 
     def truncate(self, lengths):
+        self._exact_starts = np.minimum(np.maximum(self._exact_starts, np.subtract(self.cache.lengths, LAST)), lengths)
         self.cache.truncate(lengths)
         self._plain.truncate(lengths)
         self.rows = [[x[:n] for x in row] for row, n in zip(self.rows, lengths, strict=True)]
 
+    async def _rounded(self):
+        """Every token as its codes give it. More tokens push the last ones out of the exact ends."""
+        if self._has_ends:
+            await self._plain.append(*(np.zeros((len(self.rows), LAST, *x.shape[1:])) for x in self.rows[0]))
+        rounded = await self._plain.read()
+        self._plain.truncate(self.cache.lengths)
+        return rounded
+
     async def attend(self, q, k=None, v=None, *, q_lens=None, rope=None, qk_norm=None, positions=None, **options):
         counts = q_lens or [q.shape[1]] * len(q)
-        out, lse = await kv.attention(
-            q, k, v, cache=self.cache, q_lens=q_lens, rope=rope, qk_norm=qk_norm, positions=positions,
-            return_lse=True, **options
-        )  # fmt: skip
+        preparation = {"q_lens": q_lens, "rope": rope, "qk_norm": qk_norm, "positions": positions}
+        out, lse = await kv.attention(q, k, v, cache=self.cache, return_lse=True, **preparation, **options)
 
         def prepared(x, row, start, weight):
             x = x[row, : counts[row]]
@@ -43,28 +58,34 @@ class Shadow:
             return reference.rope(x, at, rope.theta, rope.interleaved, rope.dims) if rope else x
 
         if k is not None:
-            await kv.attention(
-                q, k, v, cache=self._plain, q_lens=q_lens, rope=rope, qk_norm=qk_norm, positions=positions
-            ) if qk_norm else await self._plain.append(k, v, rope, q_lens, positions=positions)
+            if qk_norm:
+                await kv.attention(q, k, v, cache=self._plain, **preparation)
+            else:
+                await self._plain.append(k, v, rope, q_lens, positions=positions)
             for row, (keys, values) in enumerate(self.rows):
                 new = prepared(k, row, len(keys), "k_weight"), v[row, : counts[row]]
                 self.rows[row] = [np.concatenate(pair) for pair in zip((keys, values), new, strict=True)]
         assert self.cache.lengths == [len(keys) for keys, _ in self.rows]
 
-        stored = await self._plain.read()
+        rounded = await self._rounded()
         options.setdefault("window", self.reach)
-        bias = options.pop("bias", None)
+        bias = options.pop("bias", 0.0)
+        bias = np.broadcast_to(bias, (len(q), q.shape[2], q.shape[1], max(self.cache.lengths)))
+        sliding = k is not None and options.get("causal", True)
         for row, (count, length) in enumerate(zip(counts, self.cache.lengths, strict=True)):
             assert not out[row, count:].any()
-            if not count:
-                continue
-            if bias is not None:
-                whole = np.broadcast_to(bias, (len(q), q.shape[2], q.shape[1], max(self.cache.lengths)))
-                options["bias"] = whole[row, :, :count, :length]
-            queries = prepared(q, row, length - count, "q_weight")[None]
-            expected, expected_lse = reference.attention(queries, *(x[row, None, :length] for x in stored), **options)
-            assert_close(out[row, :count], expected[0], 2e-5)
-            np.testing.assert_allclose(lse[row, :count], expected_lse[0], rtol=2e-5, atol=2e-5)
+            queries, answers = prepared(q, row, length - count, "q_weight"), []
+            for i, position in enumerate(range(length - count, length)):
+                last = np.arange(length) >= max(self._exact_starts[row], (position + 1 if sliding else length) - LAST)
+                exact = (last | (np.arange(length) < FIRST))[:, None, None] & self._has_ends
+                seen = [np.where(exact, x, y[row, :length])[None] for x, y in zip(self.rows[row], rounded, strict=True)]
+                at = {"positions": [position], "bias": bias[row, :, i, None, :length]}
+                answers.append(reference.attention(queries[None, None, i], *seen, **at, **options))
+            if answers:
+                expected, expected_lse = (np.concatenate(parts, axis=1)[0] for parts in zip(*answers, strict=True))
+                tolerance = 2e-3 if self._has_ends else 2e-5  # the ends are rounded to f16
+                assert_close(out[row, :count], expected, tolerance)
+                np.testing.assert_allclose(lse[row, :count], expected_lse, rtol=tolerance, atol=3 * tolerance)
         return out
 
     async def check_contents(self, losses):

@@ -11,7 +11,7 @@ from pykvweb.reference import relative_error
 IN_BROWSER = sys.platform == "emscripten"
 
 # The relative L2 error that each format may add to Gaussian rows.
-LOSS = {"f32": 1e-6, "f16": 5e-4, "q8": 1e-2, "q4": 0.11, "ort-q4": 0.17}
+LOSS = {"f32": 1e-6, "f16": 5e-4, "q8": 1e-2, "q4": 0.11, "q3": 0.2, "ort-q4": 0.17}
 FORMATS = list(LOSS)
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,6 +54,6 @@ def ramp(start, count, heads=1, head_dim=8):
 def soil(cache):
     """Fill an empty cache with NaN bits, and shuffle its free pages."""
     for name, buffer in cache.state.store.named.items():
-        if name != "pages":
-            cache.device.write(buffer, np.full(buffer.nbytes, 0xFF, np.uint8))
+        cache.device.write(buffer, np.full(buffer.nbytes, 0xFF * (name != "pages"), np.uint8))
+    cache.state.store.calibrate(cache.state.store.calibration)
     np.random.default_rng(0).shuffle(getattr(cache.state.slots, "free", []))

@@ -57,6 +57,9 @@ async def test_any_combination_matches_float64(tuned, baseline, seed):
     bias_axes = draw.random() < 0.3 and [draw.random() < 0.5 for _ in range(3)]
     explicit = "rope" in options and draw.random() < 0.3
     shadow = Shadow(gpu, **shape)
+    if shadow.cache.spec.ends and draw.random() < 0.7:
+        sizes = (q_heads, shape["head_dim"]), (kv_heads, shape["head_dim"]), (kv_heads, shape["v_head_dim"])
+        await shadow.calibrate(*(normal(7, 2, 8, *size) + 0.5 for size in sizes), options.get("rope"))
 
     for step, tokens in enumerate(draw.sample([1, 1, draw.randint(2, 9), draw.randint(10, 50), 130], 5)):
         lens = [tokens] + [draw.choice([tokens, draw.randint(0, tokens)]) for _ in range(batch - 1)]

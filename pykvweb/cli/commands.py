@@ -2,26 +2,32 @@
 
 import sys
 from argparse import Namespace
-from dataclasses import asdict
+from dataclasses import asdict, fields
+from pathlib import Path
 from typing import Any
 
 from pykvweb import checks, jobs, pins
 from pykvweb.caps import Caps
 from pykvweb.cli import assets, driver
-from pykvweb.formats import FormatChoice, format_names
+from pykvweb.errors import InputError
 from pykvweb.host import Folder, open_source
 from pykvweb.layouts import Contiguous, Layout, Paged, Ring
+from pykvweb.llm.caches import layer_formats
 from pykvweb.measure.bench import Settings
-from pykvweb.measure.report import report
+from pykvweb.measure.generation import PROMPTS
+from pykvweb.measure.quality import DEFAULT_FORMATS
+from pykvweb.measure.report import model_report, quality_report, speed_report
 from pykvweb.planner import plan as make_plan
 
-Output = tuple[dict[str, Any], str]
+Output = tuple[Any, str]
+
+MAX_TEXT_BYTES = 64 << 20
 
 
-def _format(text: str) -> FormatChoice:
-    """One name, or K's and V's with a comma between."""
-    k_name, v_name = format_names(tuple(text.split(",")) if "," in text else text)
-    return k_name if k_name == v_name else (k_name, v_name)
+def _model_format(text: str) -> str:
+    """Checked before anything is fetched or started."""
+    layer_formats(jobs.parse_format(text))
+    return text
 
 
 class Printer:
@@ -42,29 +48,60 @@ class Printer:
 async def generate(args: Namespace, emit: jobs.Emit) -> Output:
     options = {
         "prompt": args.prompt,
-        "model": args.model,
-        "format": _format(args.format),
+        "format": _model_format(args.format),
         "capacity": None if args.capacity is None else checks.integer("--capacity", args.capacity),
         "max_tokens": checks.integer("--max-tokens", args.max_tokens, 0),
         "temperature": checks.number("--temperature", args.temperature, 0),
         "seed": args.seed,
-        "baseline": args.baseline,
     }
+    return {"model": args.model, **await _run_on_model("generate", args, options, emit)}, ""
+
+
+async def eval(args: Namespace, emit: jobs.Emit) -> Output:
+    options = {
+        "formats": [_model_format(name) for name in args.formats or DEFAULT_FORMATS],
+        "context": checks.integer("--context", args.context, 4),
+        "chunks": checks.integer("--chunks", args.chunks),
+        "batch": checks.integer("--batch", args.batch),
+        "retrieval_trials": checks.integer("--retrieval", args.retrieval, 0),
+        "prompts": checks.integer("--prompts", args.prompts, 0, len(PROMPTS)),
+        "text": _read_text(Path(args.file)),
+    }
+    result = await _run_on_model("eval", args, options, emit)
+    shared = {"model": args.model, "context": args.context, **result}
+    document = [row | shared for row in shared.pop("formats")]
+    return document, quality_report(document)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise InputError(f"{path} is past the limit of {MAX_TEXT_BYTES >> 20} MiB; give a part of it")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
+    if not text.strip():
+        raise InputError(f"{path} is empty; give a text with at least as many tokens as the context")
+    return text
+
+
+async def _run_on_model(job: str, args: Namespace, options: dict[str, Any], emit: jobs.Emit) -> dict[str, Any]:
+    options = options | {"model": args.model, "baseline": args.baseline}
     source = open_source(args.model)
     if args.backend == "native":
-        result = await jobs.run("generate", options, emit)
-    elif isinstance(source, Folder):
+        return await jobs.run(job, options, emit)
+    if isinstance(source, Folder):
         files = await driver.model_files(source, "model/")
-        result = await driver.run_job("generate", lambda url: options | {"model": f"{url}model"}, emit, files)
-    else:
-        result = await driver.run_job("generate", lambda url: options, emit, {})
-    return {"model": args.model, **result}, ""
+        return await driver.run_job(job, lambda url: options | {"model": f"{url}model"}, emit, files)
+    return await driver.run_job(job, lambda url: options, emit, {})
 
 
 async def bench(args: Namespace, emit: jobs.Emit) -> Output:
-    names = ("q_heads", "kv_heads", "head_dim", "formats", "decode", "prefill", "repeats", "page_size", "window")
-    settings = Settings(**{name: value for name in names if (value := getattr(args, name)) is not None})
-    options = asdict(settings) | {"baseline": args.baseline}
+    given = {field.name: getattr(args, field.name, None) for field in fields(Settings)}
+    settings = Settings(**{name: value for name, value in given.items() if value is not None})
+    options = asdict(settings) | {"baseline": args.baseline, "whole_model": args.whole_model}
     if args.backend == "native":
         result = await jobs.run("bench", options, emit)
     elif args.no_peer:
@@ -72,7 +109,7 @@ async def bench(args: Namespace, emit: jobs.Emit) -> Output:
     else:
         files = driver.folder_files("peer/", assets.package(pins.ONNXRUNTIME))
         result = await driver.run_job("bench", lambda url: options | {"peer_url": f"{url}peer/"}, emit, files)
-    return result, report(result)
+    return result, (model_report if args.whole_model else speed_report)(result)
 
 
 async def plan(args: Namespace, emit: jobs.Emit) -> Output:
@@ -84,9 +121,9 @@ async def plan(args: Namespace, emit: jobs.Emit) -> Output:
     names = ("q_heads", "kv_heads", "head_dim", "v_head_dim", "q_len", "capacity", "batch", "window")
     made = make_plan(
         **{name: getattr(args, name) for name in names},
-        format=_format(args.format),
+        format=jobs.parse_format(args.format),
         layout=layouts[args.layout],
         caps=Caps(subgroups=args.subgroups),
     )
-    fields = ("route", "refused", "cache_bytes", "workspace_bytes", "workspace", "chunk", "splits", "segments")
-    return {name: getattr(made, name) for name in fields}, made.explain()
+    shown = ("route", "refused", "cache_bytes", "workspace_bytes", "workspace", "chunk", "splits", "segments")
+    return {name: getattr(made, name) for name in shown}, made.explain()

@@ -11,8 +11,10 @@ from typing import NoReturn
 import pykvweb
 from pykvweb.cli import commands
 from pykvweb.formats import FORMATS
+from pykvweb.llm.caches import PRESETS
 
 _FORMAT_HELP = f"{', '.join(FORMATS)}, or K's and V's as q8,q4"
+_MODEL_FORMAT_HELP = f"{', '.join(PRESETS)}, {_FORMAT_HELP}"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,20 +40,39 @@ def _parser() -> argparse.ArgumentParser:
         for flag, default in (("--q-heads", 32), ("--kv-heads", 8), ("--head-dim", 128)):
             sub.add_argument(flag, type=int, default=default, metavar="N", help="default: %(default)s")
 
+    def model(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id, a folder or a URL")
+
     sub = command("generate", "answer one chat turn, streamed", gpu=True)
     sub.add_argument("prompt", nargs="?", default="What is the capital of France?")
-    sub.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id, a folder or a URL")
-    sub.add_argument("--format", default="q8", help=f"{_FORMAT_HELP} (default: q8)")
+    model(sub)
+    sub.add_argument("--format", default="q8", help=f"{_MODEL_FORMAT_HELP} (default: q8)")
     sub.add_argument("--max-tokens", type=int, default=128, metavar="N", help="default: 128")
     sub.add_argument("--capacity", type=int, metavar="N", help="tokens in the cache (default: 4096)")
     sub.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
     sub.add_argument("--seed", type=int, metavar="N")
+
+    sub = command("eval", "measure what each cache format costs a model on a text, against f16", gpu=True)
+    sub.add_argument("file", help="a UTF-8 text file")
+    model(sub)
+    sub.add_argument("--format", dest="formats", action="append", help=f"{_MODEL_FORMAT_HELP}; may be repeated")
+    for flag, default, meaning in (
+        ("--context", 1024, "tokens in a chunk, whose second half is scored"),
+        ("--chunks", 6, "the most chunks to score"),
+        ("--batch", 1, "chunks at a time"),
+        ("--retrieval", 0, "facts to plant in the text and ask for"),
+        ("--prompts", 0, "prompts to answer, counting loops and early stops"),
+    ):
+        sub.add_argument(flag, type=int, default=default, metavar="N", help=f"{meaning} (default: %(default)s)")
 
     sub = command("bench", "time attention beside onnxruntime-web and the device's bandwidth", gpu=True)
     shape(sub)
     sub.add_argument("--format", dest="formats", action="append", help="may be repeated (default: f16, q8, q4)")
     sub.add_argument("--decode", type=int, nargs="*", metavar="N", help="context lengths to decode at")
     sub.add_argument("--prefill", type=int, nargs="*", metavar="N", help="prompt lengths to prefill")
+    sub.add_argument("--batch", type=int, metavar="N", help="default: 1")
+    sub.add_argument("--queries", type=int, metavar="N", help="new tokens in a decode step (default: 1)")
+    sub.add_argument("--whole-model", action="store_true", help="time a 1.7B model with random weights instead")
     sub.add_argument("--repeats", type=int, metavar="N", help="timed runs of each decode case")
     sub.add_argument("--page-size", type=int, metavar="N", help="use a paged cache, with its pages shuffled")
     sub.add_argument("--window", type=int, metavar="N", help="keys that a query sees")

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from pykvweb.errors import InputError
 from pykvweb.formats.base import Format
-from pykvweb.formats.codebook import Q4, OrtQ4
+from pykvweb.formats.companded import Q3, Q4
 from pykvweb.formats.floats import F16, F32
+from pykvweb.formats.ort_q4 import OrtQ4
 from pykvweb.formats.q8 import Q8
 
-__all__ = ["FORMATS", "Format", "FormatChoice", "format_names"]
+__all__ = ["F16", "F32", "FORMATS", "Format", "FormatChoice", "format_names"]
 
-FORMATS: dict[str, type[Format]] = {F32.name: F32, F16.name: F16, Q8.name: Q8, Q4.name: Q4, OrtQ4.name: OrtQ4}
+FORMATS: dict[str, type[Format]] = {format.name: format for format in (F32, F16, Q8, Q4, Q3, OrtQ4)}
 
 FormatChoice = str | Sequence[str]
 

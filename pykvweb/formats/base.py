@@ -27,6 +27,7 @@ class Format(ABC):
     bits: ClassVar[int]
     scale_bytes: ClassVar[int] = 0
     piece_type: ClassVar[str]  # the WGSL type of one piece's codes
+    guarded: ClassVar[bool] = False  # whether its caches have exact ends and calibration
 
     @property
     def padded(self) -> int:
@@ -42,7 +43,7 @@ class Format(ABC):
 
     @property
     def code_bytes(self) -> int:
-        return self.padded * self.bits // 8
+        return round_up(self.pieces * self.bits, 4)
 
     @property
     def row_bytes(self) -> int:
@@ -62,7 +63,10 @@ class Format(ABC):
 
     def decode(self, codes: Bytes, scales: Bytes) -> Floats:
         """The inverse of `encode`, less what quantizing lost."""
-        values = self._dequantize(np.ascontiguousarray(codes), np.ascontiguousarray(scales))
+        return self.unrotate(self._dequantize(np.ascontiguousarray(codes), np.ascontiguousarray(scales)))
+
+    def unrotate(self, values: Floats) -> Floats:
+        """From [..., padded] in the basis of the codes to [..., dim]."""
         return (self.rotation.inverse(values) if self.rotation else values)[..., : self.dim]
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """Collects a model's dispatches into one recipe. Activations are named f32 buffers, [batch, tokens, width]."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Hashable, Mapping
 
 from pykvweb.caps import Caps
 from pykvweb.errors import ModelError, PlanError
@@ -10,6 +11,7 @@ from pykvweb.planner import Plan
 from pykvweb.recipe import Dispatch, Recipe, ceil_div, dispatch, reads, writes
 
 HISTORY = 64  # sampled tokens that the GPU keeps for each row, between readbacks
+UNROLL = 4  # pieces of each weight row that a lane has in flight
 
 
 class Builder:
@@ -72,11 +74,8 @@ class Builder:
         matrix = self.matrices[weight]
         if up and self.matrices[up].dtype != matrix.dtype:
             raise ModelError(f"{weight} and {up} have different types; save the model in one type")
-        # On a CPU a barrier costs more than all the arithmetic, so each thread takes whole rows.
-        if self.caps.software:
-            lanes, tokens = 1, 1 if self.single else 8
-        else:
-            lanes, tokens = (32, 1) if self.single else (8, 4)
+        template, rows, tokens, constants = self._linear_kernel(matrix.columns // PIECE)
+        constants |= {"dtype": matrix.dtype, "norm": bool(norm), "gated": bool(up), "add": add}
         self._activation(out, matrix.rows)
         for index, block in enumerate(matrix.blocks):
             uses = {
@@ -97,24 +96,20 @@ class Builder:
                 "block_rows": block.rows,
                 "eps": norm[1] if norm else 0.0,
             }
-            grid = (ceil_div(block.rows, 128 // lanes * (2 if up else 4)), ceil_div(self.tokens, tokens), self.batch)
-            self._dispatches.append(
-                dispatch(
-                    "model/linear.wgsl",
-                    grid,
-                    uses,
-                    params,
-                    dtype=matrix.dtype,
-                    pieces=matrix.columns // PIECE,
-                    lanes=lanes,
-                    tokens=tokens,
-                    norm=bool(norm),
-                    gated=bool(up),
-                    add=add,
-                    subgroups=self.caps.subgroups and lanes > 1,
-                    subgroup_min=self.caps.subgroup_min,
-                )
-            )
+            grid = (ceil_div(block.rows, rows // 2 if up else rows), ceil_div(self.tokens, tokens), self.batch)
+            self._dispatches.append(dispatch(template, grid, uses, params, **constants))
+
+    def _linear_kernel(self, pieces: int) -> tuple[str, int, int, dict[str, Hashable]]:
+        """The template, the weight rows and the tokens of one workgroup, and its constants."""
+        caps = self.caps
+        if not (self.single or caps.software):
+            return "model/matmul.wgsl", 128, 64, {"pieces": pieces}
+        # On a CPU a barrier costs more than all the arithmetic, so each thread takes whole rows.
+        lanes, tokens = (1, 1 if self.single else 8) if caps.software else (32, 1)
+        unroll = 1 if caps.software or pieces % lanes else math.gcd(pieces // lanes, UNROLL)
+        constants: dict[str, Hashable] = {"pieces": pieces, "lanes": lanes, "tokens": tokens, "unroll": unroll}
+        constants |= {"subgroups": caps.subgroups and lanes > 1, "subgroup_min": caps.subgroup_min}
+        return "model/linear.wgsl", 4 * 128 // lanes, tokens, constants
 
     def attention(self, plan: Plan, cache_prefix: str) -> None:
         """From the buffer `qkv` to the buffer `out`. All layers share one workspace."""

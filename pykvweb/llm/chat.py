@@ -30,6 +30,7 @@ class ChatTemplate:
     def __init__(self, settings: Mapping[str, Any], own_file: str | None) -> None:
         """From tokenizer_config.json, and chat_template.jinja if there is one."""
         self._text = own_file or settings.get("chat_template")
+        self.exists = isinstance(self._text, str)
         self.special_tokens = {
             name: value.get("content") if isinstance(value, dict) else value
             for name, value in settings.items()

@@ -13,9 +13,10 @@ from pykvweb.checks import Floats
 from pykvweb.closing import Closing
 from pykvweb.device import Device, require_device
 from pykvweb.errors import CacheFullError, InputError, ModelError
-from pykvweb.formats import FormatChoice, format_names
 from pykvweb.host import Tokenizer, load_tokenizer, open_source
 from pykvweb.llm.builder import HISTORY
+from pykvweb.llm.caches import ModelFormat, cache_specs, layer_formats
+from pykvweb.llm.calibrate import sample_layers
 from pykvweb.llm.chat import Messages
 from pykvweb.llm.checkpoint import Checkpoint, read_checkpoint
 from pykvweb.llm.llama import Llama
@@ -24,7 +25,6 @@ from pykvweb.llm.text import TextStream
 from pykvweb.llm.weights import Progress, Weights
 from pykvweb.planner import CacheSpec
 
-DEFAULT_CAPACITY = 4096
 _BURST_SECONDS = 0.15  # steps between readbacks double while they take less: past a slow readback, yet still a stream
 
 
@@ -37,33 +37,18 @@ class Piece:
     row: int = 0
 
 
-def cache_specs(family: Llama, format: FormatChoice, capacity: int | None, batch: int = 1) -> list[CacheSpec]:
-    """One for each layer. A list of formats has an entry a layer; a tuple is K's and V's."""
-    layers, limit = family.num_hidden_layers, family.max_position_embeddings
-    capacity = min(DEFAULT_CAPACITY, limit) if capacity is None else checks.integer("capacity", capacity)
-    if capacity > limit:
-        raise InputError(f"a context of {capacity} tokens is past this model's limit of {limit}; use at most that")
-    if isinstance(format, list) and len(format) != layers:
-        raise InputError(f"format lists {len(format)} entries, and the model has {layers} layers; give one for each")
-    return [
-        CacheSpec.checked(family.num_key_value_heads, family.head_dim, capacity, batch, format=choice)
-        for choice in (format if isinstance(format, list) else [format] * layers)
-    ]
-
-
 async def load(
     model: str | os.PathLike[str],
     *,
     device: Device,
-    format: FormatChoice = "q8",
+    format: ModelFormat = "q8",
     capacity: int | None = None,
     token: str | None = None,
     progress: Progress | None = None,
 ) -> "Model":
     """Load a model from a hub id, a folder or a URL. `capacity` is 4,096 tokens by default, or the model's limit."""
     require_device(device)
-    for choice in format if isinstance(format, list) else [format]:
-        format_names(choice)
+    layer_formats(format)
     source = open_source(model, token)
     checkpoint = await read_checkpoint(source)
     cache_specs(checkpoint.family, format, capacity)
@@ -75,11 +60,25 @@ async def load(
         return await Model.create(checkpoint, tokenizer, weights, format, capacity)
 
 
+async def _open_session(
+    family: Llama, tokenizer: Tokenizer | None, weights: Weights, specs: list[CacheSpec], context: int, decode: bool
+) -> Session:
+    if not weights.samples and any(spec.ends for spec in specs):
+        weights.samples = await sample_layers(family, weights, tokenizer)
+    session = Session(family, weights, specs)
+    with session.closed_on_error():
+        for layer, cache in enumerate(session.caches):
+            if cache.spec.ends:
+                cache.store.calibrate(weights.samples[layer].table(cache.spec, context))
+        await session.build(decode)
+    return session
+
+
 class Model(Closing):
     """Weights with one conversation's caches. Make one with `kv.load`."""
 
     def __init__(
-        self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, session: Session, format: FormatChoice
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, session: Session, format: ModelFormat
     ) -> None:
         self.format = format
         self.config = checkpoint.family
@@ -87,10 +86,10 @@ class Model(Closing):
         self.session = session
         self._checkpoint = checkpoint
         self._tokenizer = tokenizer
-        self._end_tokens = set(checkpoint.end_tokens)
+        self.end_tokens = set(checkpoint.end_tokens)
         end = checkpoint.template.special_tokens.get("eos_token")
         if tokenizer and isinstance(end, str) and len(ids := tokenizer.encode(end, False)) == 1:
-            self._end_tokens.update(ids)
+            self.end_tokens.update(ids)
         self._lock = asyncio.Lock()
         self._owner: object = None  # the generation whose tokens the caches hold
         self._closed = False
@@ -102,13 +101,12 @@ class Model(Closing):
         checkpoint: Checkpoint,
         tokenizer: Tokenizer | None,
         weights: Weights,
-        format: FormatChoice,
+        format: ModelFormat,
         capacity: int | None,
     ) -> "Model":
-        session = Session(checkpoint.family, weights, cache_specs(checkpoint.family, format, capacity))
+        specs = cache_specs(checkpoint.family, format, capacity)
+        session = await _open_session(checkpoint.family, tokenizer, weights, specs, specs[0].capacity, decode=True)
         with session.closed_on_error():
-            await session.build_prefill()
-            await session.build_decode()
             await session.device.check()
         return cls(checkpoint, tokenizer, session, format)
 
@@ -127,12 +125,25 @@ class Model(Closing):
             self.session.close()
             self.session.weights.release()
 
-    async def with_cache(self, format: FormatChoice | None = None, capacity: int | None = None) -> "Model":
+    async def with_cache(self, format: ModelFormat | None = None, capacity: int | None = None) -> "Model":
         """Another conversation over the same weights. What is left out stays as it is here."""
         self._require_open()
         format = self.format if format is None else format
         capacity = self.capacity if capacity is None else capacity
         return await Model.create(self._checkpoint, self._tokenizer, self.session.weights, format, capacity)
+
+    async def open_session(
+        self, format: ModelFormat, capacity: int, batch: int, context: int, decode: bool = False
+    ) -> Session:
+        """Empty caches apart from the conversation's, calibrated as for a capacity of `context`."""
+        self._require_open()
+        specs = cache_specs(self.config, format, capacity, batch)
+        return await _open_session(self.config, self._tokenizer, self.session.weights, specs, context, decode)
+
+    @property
+    def chats(self) -> bool:
+        """Whether the model has a chat template."""
+        return self._checkpoint.template.exists
 
     def encode(self, prompt: str | Messages, *, tools: Sequence[Any] | None = None) -> list[int]:
         """The ids of a text, or of messages in the chat template, which writes its own start token."""
@@ -159,9 +170,7 @@ class Model(Closing):
             raise InputError(f"the rows have {lengths} tokens; each needs at least one, and without last=, as many")
         self._require_room(max(lengths))
         count = lengths[0] if last is None else checks.integer("last", last, 1, min(lengths))
-        specs = cache_specs(self.config, self.format, max(lengths), len(rows))
-        with Session(self.config, self.session.weights, specs) as session:
-            await session.build_prefill()
+        with await self.open_session(self.format, max(lengths), len(rows), self.capacity) as session:
             await session.feed([row[:-count] for row in rows])
             return await session.score([row[-count:] for row in rows])
 
@@ -193,7 +202,7 @@ class Model(Closing):
             if burst == 1 or time.perf_counter() - started < _BURST_SECONDS:
                 burst = min(2 * burst, HISTORY)
             for token in tokens:
-                if token in self._end_tokens:
+                if token in self.end_tokens:
                     return
                 ids.append(token)
                 left -= 1

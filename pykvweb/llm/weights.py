@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pykvweb.calibration import Sample
+from pykvweb.checks import Floats
 from pykvweb.device import Device
 from pykvweb.errors import ModelError, PlanError
 from pykvweb.formats.base import PIECE
@@ -63,6 +65,7 @@ class Weights(Buffers):
         super().__init__(device, {})
         self.stacks = stacks
         self.matrices: dict[str, Matrix] = {}
+        self.samples: list[Sample] = []  # each layer's calibration, once a cache has needed it
         self.users = 0
 
     def release(self) -> None:
@@ -99,11 +102,10 @@ class Weights(Buffers):
         if tensor.shape != shape:
             raise ModelError(f"{tensor.name} has shape {tensor.shape}, but config.json calls for {shape}")
         if stack.columns is None:
-            self.named[name] = self.device.allocate(4 * rows, name)
-            self.write(name, _floats(tensor.dtype, stream.to_bytes(await stream.exactly(tensor.nbytes))))
+            self.add_vector(name, _floats(tensor.dtype, stream.to_bytes(await stream.exactly(tensor.nbytes))))
             return
 
-        matrix = self.matrices.get(name) or self._allocate(name, tensor.dtype, stack.rows, stack.columns)
+        matrix = self.matrices.get(name) or self.add_matrix(name, tensor.dtype, stack.rows, stack.columns)
         if matrix.dtype != tensor.dtype:
             raise ModelError(f"{tensor.name} is {tensor.dtype} beside {matrix.dtype}; save the model in one type")
         first = sum(list(stack.parts.values())[: list(stack.parts).index(tensor.name)])
@@ -116,7 +118,11 @@ class Weights(Buffers):
         if tensor.nbytes >= CHUNK_BYTES:
             await self.device.check()  # lets go of the uploads' staging memory, and stops early if there is no room
 
-    def _allocate(self, name: str, dtype: str, rows: int, columns: int) -> Matrix:
+    def add_vector(self, name: str, values: Floats) -> None:
+        self.named[name] = self.device.allocate(values.nbytes, name)
+        self.write(name, values)
+
+    def add_matrix(self, name: str, dtype: str, rows: int, columns: int) -> Matrix:
         caps, row_bytes = self.device.caps, columns * ITEM_BYTES[dtype]
         # A workgroup makes at least 8 rows, so the second bound keeps a block's grid within an axis.
         most = min(caps.block_bytes // row_bytes, 8 * caps.grid_axis)
@@ -129,7 +135,7 @@ class Weights(Buffers):
         return self.matrices[name]
 
 
-def _floats(dtype: str, data: bytes) -> np.typing.NDArray[np.float32]:
+def _floats(dtype: str, data: bytes) -> Floats:
     if dtype == "BF16":
         return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32)
     return np.frombuffer(data, np.float16 if dtype == "F16" else np.float32).astype(np.float32)

@@ -10,10 +10,13 @@ from pykvweb import checks
 from pykvweb.cache import KVCache
 from pykvweb.device import Device
 from pykvweb.errors import DeviceError, InputError
+from pykvweb.formats import Format
 from pykvweb.layouts import Contiguous, Layout, Paged, PagedSlots
 from pykvweb.measure.bandwidth import Streamer
 from pykvweb.measure.cases import Case, Oracle, random_tokens, time_ours
 from pykvweb.planner import CacheSpec
+from pykvweb.planner.ends import LAST
+from pykvweb.recipe import ceil_div
 
 MAX_VALUES = 1 << 27  # in one input array: three of these and their copies must fit in a tab
 
@@ -26,6 +29,8 @@ class Settings:
     kv_heads: int = 8
     head_dim: int = 128
     formats: Sequence[str] = ("f16", "q8", "q4")
+    batch: int = 1
+    queries: int = 1  # in each decode step
     decode: Sequence[int] | None = None
     prefill: Sequence[int] | None = None
     repeats: int | None = None
@@ -35,18 +40,33 @@ class Settings:
 
     def __post_init__(self) -> None:
         for format in self.formats:
-            CacheSpec.checked(self.kv_heads, self.head_dim, 1, format=format).group(self.q_heads)
+            CacheSpec.checked(self.kv_heads, self.head_dim, 1, self.batch, format=format).group(self.q_heads)
+        tokens = MAX_VALUES // (self.batch * self.head_dim)
+        checks.integer("queries", self.queries, 1, 256)
         for length in self.decode or ():
-            checks.integer("a decode length", length, 2, MAX_VALUES // (self.kv_heads * self.head_dim))
+            checks.integer("a decode length", length, self.queries + 1, tokens // self.kv_heads)
         for length in self.prefill or ():
-            checks.integer("a prefill length", length, 1, MAX_VALUES // (self.q_heads * self.head_dim))
+            checks.integer("a prefill length", length, 1, tokens // self.q_heads)
         if self.repeats is not None:
-            checks.integer("repeats", self.repeats, 1, 500)
+            checks.integer("repeats", self.repeats, 1, 200)
         for name in ("page_size", "window"):
             if getattr(self, name) is not None:
                 checks.integer(name, getattr(self, name))
         if self.peer_url and sys.platform != "emscripten":
             raise InputError("onnxruntime-web runs in a browser only; leave peer_url out")
+
+
+async def open_peer(device: Device, settings: Settings) -> Any:
+    if settings.peer_url is None:
+        return None
+    from pykvweb.measure.peer import Peer
+
+    return await Peer.open(settings.peer_url, device)
+
+
+def peer_bits(format: Format) -> int:
+    """The peer's nearest cache. It has none below 4 bits, and 0 is its floats."""
+    return max(format.bits, 4) if format.scale_bytes else 0
 
 
 async def bench(device: Device, settings: Settings, note: Callable[[str], None]) -> dict[str, Any]:
@@ -55,22 +75,18 @@ async def bench(device: Device, settings: Settings, note: Callable[[str], None])
     small = device.caps.software
     decode = ((256,) if small else (1024, 4096, 16384, 32768)) if settings.decode is None else settings.decode
     prefill = ((16,) if small else (1024, 4096)) if settings.prefill is None else settings.prefill
-    repeats = settings.repeats or (8 if small else 96)
+    repeats = settings.repeats or (1 if small else 15)
     layout = Contiguous() if settings.page_size is None else Paged(settings.page_size)
-    peer = None
-    if settings.peer_url:
-        from pykvweb.measure.peer import Peer
-
-        peer = await Peer.open(settings.peer_url, device)
+    peer = await open_peer(device, settings)
     longest = max((1, *decode, *prefill))
-    k, v = (random_tokens(seed, longest, settings.kv_heads, settings.head_dim) for seed in (1, 2))
+    k, v = (random_tokens(seed, longest, settings.kv_heads, settings.head_dim, settings.batch) for seed in (1, 2))
 
     rows = []
     with await Streamer.build(device) as streamer:
         bandwidth = await streamer.bandwidth()
         for kind, length in [*(("decode", n) for n in decode), *(("prefill", n) for n in prefill)]:
-            q_len, runs = (1, repeats) if kind == "decode" else (length, max(repeats // 12, 1))
-            q = random_tokens(3, q_len, settings.q_heads, settings.head_dim)
+            q_len, runs = (settings.queries, repeats) if kind == "decode" else (length, ceil_div(repeats, 2))
+            q = random_tokens(3, q_len, settings.q_heads, settings.head_dim, settings.batch)
             case = Case(q, k[:, :length], v[:, :length], runs, streamer, settings.window)
             seen = min(length, settings.window or length)
             for format in settings.formats:
@@ -80,21 +96,29 @@ async def bench(device: Device, settings: Settings, note: Callable[[str], None])
                     row["floor_microseconds"] = row["cache_bytes"] * seen / length / bandwidth * 1e6
                 else:
                     # Two products and two operations a multiply-add, over the keys that are visible.
-                    pairs = length * seen - seen * (seen - 1) // 2
+                    pairs = settings.batch * (length * seen - seen * (seen - 1) // 2)
                     row["tflops"] = 4 * settings.q_heads * settings.head_dim * pairs / row["microseconds"] / 1e6
                 rows.append({"kind": kind, "length": length, "format": format, **row})
-    shape = {name: getattr(settings, name) for name in ("q_heads", "kv_heads", "head_dim", "page_size", "window")}
+    names = ("q_heads", "kv_heads", "head_dim", "batch", "queries", "page_size", "window")
+    shape = {name: getattr(settings, name) for name in names}
     return {**shape, "peer": peer and peer.name, "bandwidth_gb_per_second": bandwidth / 1e9, "cases": rows}
 
 
 async def _filled(device: Device, case: Case, format: str, layout: Layout) -> tuple[KVCache, Oracle]:
-    _, length, kv_heads, head_dim = case.k.shape
-    cache = KVCache(device, kv_heads, head_dim, length, format=format, layout=layout)
+    """A cache with the case's past tokens, and the oracle for all of them."""
+    batch, length, kv_heads, head_dim = case.k.shape
+    cache = KVCache(device, kv_heads, head_dim, length, batch, format=format, layout=layout)
     with cache.closed_on_error():
         if isinstance(cache.state.slots, PagedSlots):
             random.Random(0).shuffle(cache.state.slots.free)  # as in a pool that has been in use
         await cache.append(case.k, case.v)
-        return cache, await Oracle.over(case, cache)
+        oracle = await Oracle.over(case, cache)
+        # The last past tokens are written again, so that they are the exact ones.
+        start = max(case.past - LAST, 0)
+        cache.truncate(start)
+        await cache.append(case.k[:, start : case.past], case.v[:, start : case.past])
+        cache.state.reserve([length] * batch)
+        return cache, oracle
 
 
 async def _measure(device: Device, case: Case, format: str, layout: Layout, peer: Any) -> dict[str, Any]:
@@ -103,7 +127,7 @@ async def _measure(device: Device, case: Case, format: str, layout: Layout, peer
         row = {**asdict(await time_ours(case, cache, oracle)), "cache_bytes": cache.nbytes}
         if peer is None:
             return row
-        bits = cache.spec.k_format.bits if cache.spec.k_format.scale_bytes else 0
+        bits = peer_bits(cache.spec.k_format)
         try:
             if peer.format(bits) != format:
                 cache.close()

@@ -1,4 +1,10 @@
-// Runs one GroupQueryAttention node in onnxruntime-web, with its cache on the GPU, and times its compute passes.
+// Runs a graph in onnxruntime-web with its tensors on the GPU, and times it.
+
+// 1.31.1 drops its handle to a caller's buffer after each run, and a captured graph then aborts on the stale one.
+// It keeps [handle, uses] on the buffer under a private symbol; a count of NaN is how it marks buffers to keep.
+const keepHandle = (buffer) => Object.setPrototypeOf(buffer, new Proxy(GPUBuffer.prototype, {
+  set: (_, key, value, owner) => Reflect.defineProperty(owner, key, { value: typeof key === "symbol" ? [value[0], NaN] : value, writable: true }),
+}));
 
 export async function openPeer(url, Gpu) {
   const ort = await import(`${url}ort.jspi.min.mjs`);
@@ -8,42 +14,32 @@ export async function openPeer(url, Gpu) {
   const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
   ort.env.webgpu.powerPreference = "high-performance";
   const half = adapter.features.has("shader-f16");
-  const type = half ? "float16" : "float32";
-  const itemBytes = half ? 2 : 4;
 
-  async function start(model, { bits, tokens, past, caches, qWidth, kvWidth, cacheDims }) {
+  // `outputs` maps each output to the tensor that it is written to.
+  async function start(model, { bits, capture, tensors, outputs }) {
     const session = await ort.InferenceSession.create(model, {
       executionProviders: ["webgpu"],
       preferredOutputLocation: "gpu-buffer",
+      enableGraphCapture: capture,
       logSeverityLevel: 3,
       extra: { "ep.webgpuexecutionprovider.kvCacheQuantizationBits": String(bits) },
     });
     const device = await ort.env.webgpu.device;
     const gpu = new Gpu(device);
-    const buffers = [];
-    const tensor = (dims) => {
-      buffers.push(gpu.allocate(Math.ceil((dims.reduce((a, b) => a * b) * itemBytes) / 16) * 16, "peer"));
-      return ort.Tensor.fromGpuBuffer(buffers.at(-1), { dataType: type, dims });
-    };
-    const [query, output] = [0, 1].map(() => tensor([1, tokens, qWidth]));
-    const [key, value] = [0, 1].map(() => tensor([1, tokens, kvWidth]));
-    const held = Array.from({ length: caches }, () => ({ key: tensor(cacheDims), value: tensor(cacheDims) }));
-    const targets = { query: [query], key: [key], value: [value], past_key: held.map((c) => c.key), past_value: held.map((c) => c.value) };
-    const lengths = {
-      seqlens_k: new ort.Tensor("int32", [past + tokens - 1], [1]),
-      total_sequence_length: new ort.Tensor("int32", [past + tokens], []),
-    };
-    // Past and present are one buffer, so nothing is copied. A version that ignored `bits` would refuse their shape.
-    const run = ({ key: k, value: v }) =>
-      session.run({ query, key, value, past_key: k, past_value: v, ...lengths }, { output, present_key: k, present_value: v });
+    const mapped = (object, change) => Object.fromEntries(Object.entries(object).map(([name, x]) => [name, change(x)]));
+    const held = mapped(tensors, ({ dataType, dims, nbytes }) =>
+      ort.Tensor.fromGpuBuffer(gpu.allocate(Math.ceil(nbytes / 16) * 16, "peer"), { dataType, dims }));
+    if (capture) Object.values(held).forEach(({ gpuBuffer }) => keepHandle(gpuBuffer));
+    const feeds = Object.fromEntries(session.inputNames.map((name) => [name, held[name]]));
+    const fetches = mapped(outputs, (name) => held[name]);
 
     return {
-      write: (name, proxy) => targets[name].forEach(({ gpuBuffer }) => gpu.writeFromPython(gpuBuffer, 0, proxy)),
-      async output() {
-        await run(held[0]);
-        return gpu.read(output.gpuBuffer, 0, output.gpuBuffer.size);
+      write: (name, proxy) => gpu.writeFromPython(held[name].gpuBuffer, 0, proxy),
+      read: (name) => gpu.read(held[name].gpuBuffer, 0, held[name].gpuBuffer.size),
+      async run(runs) {
+        for (let i = 0; i < runs; i++) await session.run(feeds, fetches);
       },
-      // For each run, the sum of its passes. session.run's own 300 µs on the host are left out.
+      // For each run, the sum of its passes. session.run's own 300 µs a layer on the host are left out.
       async time(runs) {
         const starts = [];
         let opened = 0;
@@ -57,7 +53,7 @@ export async function openPeer(url, Gpu) {
           try {
             for (let i = 0; i < runs; i++) {
               starts.push(opened);
-              await run(held[i % caches]);
+              await session.run(feeds, fetches);
             }
           } finally {
             delete device.createCommandEncoder;
@@ -66,7 +62,7 @@ export async function openPeer(url, Gpu) {
         return starts.map((first, i) => passes.slice(first, starts[i + 1]).reduce((a, b) => a + b));
       },
       async close() {
-        buffers.forEach((buffer) => buffer.destroy());
+        Object.values(held).forEach(({ gpuBuffer }) => gpuBuffer.destroy());
         await session.release();
       },
     };

@@ -1,9 +1,39 @@
-"""The benchmark's result as a table."""
+"""Results as tables."""
 
 from typing import Any
 
 
-def report(result: dict[str, Any]) -> str:
+def _aligned(table: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in table]
+
+
+def _adapter(result: dict[str, Any]) -> str:
+    return f"{result['adapter']} ({result['backend']}{', software' if result['software'] else ''})"
+
+
+def quality_report(rows: list[dict[str, Any]]) -> str:
+    first = rows[0]
+    columns = {"perplexity": ".3f", "perplexity_change": ".2%", "kl": ".5f", "top1": ".1%"}
+    columns |= {name: ".1%" for name in ("retrieval", "loops", "early_stops") if first[name] is not None}
+    table = [["format", "bits", *(name.replace("_", " ") for name in columns)]]
+    for row in rows:
+        figures = [f"{row[name]:{style}} +- {row[f'{name}_se']:{style}}" for name, style in columns.items()]
+        table.append([row["format"], f"{row['bits_per_value']:.2f}", *figures])
+    heading = [
+        f"{first['model']} on {_adapter(first)}",
+        f"{first['tokens']:,} tokens scored at context {first['context']}, against an f16 cache; +- one standard error",
+    ]
+    warnings = [
+        f"{row['format']} loses much on this model: it picks another token than f16 {1 - row['top1']:.0%} of the time, "
+        f"and its KL is {row['kl']:.2f}. Use more bits."
+        for row in rows
+        if row["large_loss"]
+    ]
+    return "\n".join([*heading, "", *_aligned(table), *warnings])
+
+
+def speed_report(result: dict[str, Any]) -> str:
     table = [["case", "tokens", "format", "route", "us", "floor us", "TFLOP/s", "peer us", "speed-up"]]
     notes = []
     for case in result["cases"]:
@@ -14,13 +44,41 @@ def report(result: dict[str, Any]) -> str:
         table.append([*cells, f"{case['speedup']:.1f}x" if "speedup" in case else "-"])
         if "skipped" in peer:
             notes.append(f"peer not timed for {case['kind']} {case['length']} {case['format']}: {peer['skipped']}")
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     heading = [
-        f"{result['adapter']} ({result['backend']}{', software' if result['software'] else ''}), "
-        f"reads {result['bandwidth_gb_per_second']:,.1f} GB/s",
+        f"{_adapter(result)}, reads {result['bandwidth_gb_per_second']:,.1f} GB/s",
         f"{result['q_heads']} query heads, {result['kv_heads']} kv heads, size {result['head_dim']}; "
+        + "".join(f"{name} {result[name]}; " for name in ("batch", "queries") if result[name] > 1)
         + "".join(f"{name.replace('_', ' ')} {result[name]}; " for name in ("page_size", "window") if result[name])
         + f"peer: {result['peer'] or 'none'}",
     ]
-    lines = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in table]
-    return "\n".join([*heading, "", *lines, *notes])
+    return "\n".join([*heading, "", *_aligned(table), *notes])
+
+
+def model_report(result: dict[str, Any]) -> str:
+    table = [
+        [
+            "tokens",
+            "format",
+            "first token s",
+            "prefill tok/s",
+            "decode tok/s",
+            "host",
+            "GPU MB",
+            "peer tok/s",
+            "speed-up",
+        ]
+    ]
+    notes = []
+    for case in result["cases"]:
+        peer = case.get("peer", {})
+        cells = [str(case["length"]), case["format"], f"{case['first_token_seconds']:.2f}"]
+        cells += [f"{case[name]:,.0f}" for name in ("prefill_tokens_per_second", "tokens_per_second")]
+        cells += [f"{case['host_share']:.1%}", f"{case['gpu_bytes'] / 1e6:,.0f}"]
+        table.append(
+            cells
+            + ([f"{peer['tokens_per_second']:,.0f}", f"{case['speedup']:.1f}x"] if "speedup" in case else ["-", "-"])
+        )
+        if "skipped" in peer:
+            notes.append(f"peer not timed for {case['length']} {case['format']}: {peer['skipped']}")
+    heading = [_adapter(result), f"{result['model']}, random f16 weights; peer: {result['peer'] or 'none'}"]
+    return "\n".join([*heading, "", *_aligned(table), *notes])

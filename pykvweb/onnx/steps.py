@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pykvweb import checks, records
+from pykvweb import calls, checks, records
 from pykvweb.cache import KVCache
 from pykvweb.calls import Call, Results
 from pykvweb.checks import Floats
@@ -37,7 +37,7 @@ async def new_rows(device: Device, call: Call, bits: int = 0) -> tuple[Array, Ar
     batch, tokens, kv_heads, head_dim = call.k.shape
     format = records.ort_format(bits) if bits else "f32"
     with KVCache(device, kv_heads, head_dim, max(tokens, 1), batch, call.v.shape[3], format) as cache:
-        await cache.state.run(replace(call, operation=write, q=None, bias=None))
+        await calls.run(cache.state, replace(call, operation=write, q=None, bias=None))
         if bits:
             return await cache.to_ort()
         keys, values = await cache.read()
@@ -65,7 +65,7 @@ async def attend(
         cache.spec.group(call.operation.q_heads)
         if not bits:
             await cache.append(keys.swapaxes(1, 2), values.swapaxes(1, 2), lens=lens)
-        results = await cache.state.run(replace(call, operation=replace(call.operation, append=False)))
+        results = await calls.run(cache.state, replace(call, operation=replace(call.operation, append=False)))
     assert results is not None
     return results
 

@@ -77,8 +77,9 @@ class Plan:
     @cached_property
     def workspace(self) -> dict[str, int]:
         """Bytes of each buffer: enough for every shorter cache, query and batch, with or without the small options."""
-        small = {"rope": self.operation.rope or Turn(self.spec.head_dim), "sinks": True, "lse": True, "norm_eps": 0.0}
-        sizer = replace(self._run.sizer, operation=replace(self.operation, **small))  # type: ignore[arg-type]
+        rope = self.operation.rope or Turn(self.spec.head_dim)
+        operation = replace(self.operation, rope=rope, sinks=True, lse=True, norm_eps=0.0)
+        sizer = replace(self._run.sizer, operation=operation)
         routes = [choose_route(self.spec, self.operation, q_len, self.caps)[0] for q_len in (1, self.q_len)]
         return sizer.envelope(routes, self.q_len)
 
@@ -110,7 +111,7 @@ class Plan:
         quads = max(self.spec.k_format.quads, self.spec.v_format.quads)
         needs = [
             ("threads in a workgroup", max(2 * THREADS, quads), caps.workgroup_threads),
-            ("bytes of workgroup memory", max(route.workgroup_bytes if route else 0, 48 * 256), caps.workgroup_bytes),
+            ("bytes of workgroup memory", max(route.workgroup_bytes if route else 0, 13 << 10), caps.workgroup_bytes),
             *((f"bytes in the {name} buffer", nbytes, caps.block_bytes) for name, nbytes in recipe.buffers.items()),
             *(("workgroups on a grid axis", max(step.grid), caps.grid_axis) for step in recipe.dispatches),
             *(("storage bindings", len(step.buffers), caps.storage_bindings) for step in recipe.dispatches),

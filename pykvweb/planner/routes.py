@@ -1,35 +1,55 @@
 """The ordered table of attention kernels. Each route picks its tile from the device's limits, or says why not."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from pykvweb.caps import Caps
 from pykvweb.planner.spec import CacheSpec, Operation
-from pykvweb.recipe import ceil_div, next_power_of_two
+from pykvweb.recipe import ceil_div, next_power_of_two, round_up
 
 THREADS = 128  # in every attention kernel: the largest subgroup, so all subgroups are full
 FUSED_HEAD_DIM = 512  # past this, a row's accumulators outgrow the registers
-DECODE_PAIRS = 16  # up to this many (token, head) pairs, reading the keys for each token beats a mostly empty tile
-_TABLE_BYTES = 160  # two tables of levels and a counter, beside a kernel's scratch
+DECODE_PASSES = 8  # up to this many passes over the keys, one for each token and set of heads, beat a prefill tile
+_TABLE_BYTES = 160  # two tables of levels and a counter, beside a kernel's own
 
 
 @dataclass(frozen=True)
 class DecodeTile:
-    lanes: int  # threads that share a row
-    pieces: int  # of a row, for each lane
-    heads: int  # query heads in each thread
-    team: int  # threads on one key
+    sets: int  # of query heads
+    heads: int  # in a set
+    keys: int  # for each thread in a step, as it makes products
+    k_lanes: int
+    lane_pieces: int
+    v_pieces: int
+    k_loads: int = 16  # that a thread has in flight
+    v_loads: int = 8
     threads: int = THREADS
 
-    @property
-    def scratch(self) -> int:
-        """In vec4f."""
-        return max(self.heads, 2 * self.pieces) * (self.threads + 1)
+    template = "decode.wgsl"
 
     @property
-    def keys(self) -> int:
-        """In one step."""
-        return 4 * self.threads // self.team
+    def step(self) -> int:
+        """Keys that a workgroup takes at once."""
+        return self.keys * self.threads // (self.sets * self.k_lanes)
+
+    @property
+    def v_lanes(self) -> int:
+        return max(next_power_of_two(self.v_pieces), self.k_lanes // self.keys)
+
+    @property
+    def k_batch(self) -> int:
+        return math.gcd(self.lane_pieces, self.k_loads // self.keys)
+
+    @property
+    def v_batch(self) -> int:
+        return min(self.keys * self.v_lanes // self.k_lanes, self.v_loads)
+
+    @property
+    def workgroup_bytes(self) -> int:
+        channels = self.sets * self.k_lanes * (8 * self.lane_pieces + 1)
+        dots = self.k_lanes * (self.sets * self.step + 2)
+        return 16 * (channels + dots + self.sets * (self.step + 1)) + round_up(4 * self.step, 16)
 
 
 @dataclass(frozen=True)
@@ -37,6 +57,9 @@ class PrefillTile:
     bands: int  # of 32 (token, head) pairs
     keys: int
     slab: int  # pieces of Q and K in workgroup memory at once
+    unroll: int = 1
+
+    template = "prefill.wgsl"
 
     @property
     def rows(self) -> int:
@@ -51,6 +74,10 @@ class PrefillTile:
         """In vec4f: the larger of the two products' slabs."""
         scores = 2 * self.slab * (self.rows + self.keys + 2 * self.padding)
         return max(scores, 16 * (self.rows // 4 + 2) + 16 * 32)
+
+    @property
+    def workgroup_bytes(self) -> int:
+        return 16 * self.scratch
 
 
 Tile = DecodeTile | PrefillTile
@@ -67,22 +94,23 @@ class Route:
 
     @property
     def workgroup_bytes(self) -> int:
-        return _TABLE_BYTES + (16 * self.tile.scratch if self.tile else 0)
+        return _TABLE_BYTES + (self.tile.workgroup_bytes if self.tile else 0)
 
 
 def _decode(name: str, subgroups: bool, spec: CacheSpec, group: int, q_len: int, caps: Caps) -> Route | str:
-    if q_len > 1 and q_len * group > DECODE_PAIRS:
+    sets = next_power_of_two(ceil_div(group, 4))
+    if q_len > 1 and q_len * sets > DECODE_PASSES:
         return f"{q_len} queries in {group} heads fill a prefill tile better"
-    row_pieces = max(spec.k_format.pieces, spec.v_format.pieces)
-    # Two pieces a lane halve the exchanges between lanes, but f32 loads would then spill from the registers.
-    wide_loads = max(spec.k_format.bits, spec.v_format.bits) > 16
-    pieces = 1 if row_pieces < 8 or (wide_loads and row_pieces <= 32) else 2
-    lanes = next_power_of_two(ceil_div(row_pieces, pieces))
-    head_sets = next_power_of_two(ceil_div(group, 4))
-    tile = DecodeTile(lanes, pieces, ceil_div(group, head_sets), lanes * head_sets)
-    if tile.team > tile.threads:
-        return f"{group} query heads of this size need {tile.team} threads for a key, and a workgroup has {THREADS}"
-    return Route(name, tile, subgroups, group, max(tile.keys, 64), 256)
+    if subgroups and sets > 1:
+        return f"{group} query heads make several sets, whose maxima a subgroup would mix"
+    k_lanes = max(next_power_of_two(spec.k_format.pieces) // 4, 4)
+    lane_pieces = ceil_div(spec.k_format.pieces, k_lanes)
+    tile = DecodeTile(sets, ceil_div(group, sets), 4, k_lanes, lane_pieces, spec.v_format.pieces)
+    if (threads := sets * max(k_lanes, tile.v_lanes)) > THREADS:
+        return f"{group} query heads of this size need {threads} threads for a key, and a workgroup has {THREADS}"
+    if _TABLE_BYTES + tile.workgroup_bytes > caps.workgroup_bytes:
+        tile = replace(tile, keys=2)
+    return Route(name, tile, subgroups, group, tile.step, 512)
 
 
 def _prefill(name: str, subgroups: bool, spec: CacheSpec, group: int, q_len: int, caps: Caps) -> Route | str:

@@ -8,7 +8,7 @@ from pykvweb.planner.routes import Route
 from pykvweb.planner.spec import CacheSpec, Operation
 from pykvweb.recipe import PARAMS_BYTES, ceil_div, round_up
 
-ROW_BYTES = 20  # struct Row in row.wgsl
+ROW_BYTES = 24  # struct Row in row.wgsl
 
 
 def submit_work(caps: Caps) -> int:
@@ -46,12 +46,12 @@ class Sizer:
         count = spec.batch * tokens
         queries = count * operation.q_heads
         sizes = {"rows": ROW_BYTES * spec.batch, "qkv": 4 * count * operation.token_values(spec)}
-        if operation.rope:
-            sizes["angles"] = 4 * operation.rope.dims * (count if operation.rope.table else 1)
-        if operation.norm_eps is not None:
-            sizes["norm_weights"] = 8 * spec.k_format.padded
+        angles = operation.rope.dims * (count if operation.rope.table else 1) if operation.rope else 0
+        if tables := angles + 2 * spec.k_format.padded * (operation.norm_eps is not None):
+            sizes["tables"] = 4 * tables
         if route:
-            sizes["queries"] = 4 * queries * spec.k_format.padded
+            spill = count * spec.kv_heads * spec.ends.token_values if spec.ends and operation.append else 0
+            sizes["queries"] = 16 * self.query_quads(tokens) + 4 * spill
             sizes["partials"] = 4 * partials * self.segments * (spec.v_format.padded + 4)
             sizes["out"] = 4 * queries * spec.v_head_dim
             if operation.lse:
@@ -65,6 +65,10 @@ class Sizer:
             if operation.scores:
                 sizes["matrix"] = sizes["scores"]
         return {name: round_up(nbytes, 16) for name, nbytes in sizes.items()}
+
+    def query_quads(self, tokens: int) -> int:
+        """Of all prepared queries, as in heads.wgsl."""
+        return self.spec.batch * tokens * self.operation.q_heads * (self.spec.k_format.quads + bool(self.spec.ends))
 
     def bias_strides(self, tokens: int) -> list[int]:
         """The bias's size, then its stride along batch, heads, queries and keys: 0 where it is broadcast."""

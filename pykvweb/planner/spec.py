@@ -7,6 +7,7 @@ from pykvweb import checks
 from pykvweb.errors import InputError
 from pykvweb.formats import FORMATS, Format, format_names
 from pykvweb.layouts import MAX_TOKENS, Contiguous, Layout
+from pykvweb.planner.ends import Ends
 
 Stage = Literal["product", "softcap", "masked", "softmax"]
 
@@ -53,6 +54,10 @@ class CacheSpec:
     @property
     def v_head_dim(self) -> int:
         return self.v_format.dim
+
+    @property
+    def ends(self) -> Ends | None:
+        return Ends.beside(self.k_format, self.v_format)
 
     def group(self, q_heads: object) -> int:
         """Query heads for each kv head."""

@@ -1,5 +1,6 @@
 """How a cache's slots are spread over buffers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pykvweb.caps import Caps
@@ -43,6 +44,8 @@ def plan_segments(spec: CacheSpec, caps: Caps) -> tuple[Segment, ...]:
         )
     if spec.layout.table_bytes(spec.batch, spec.capacity) > caps.block_bytes:
         raise PlanError(f"the page table is past the {caps.block_bytes} bytes of a binding; use larger pages")
+    if spec.ends and spec.ends.nbytes(spec.batch, spec.kv_heads) > caps.block_bytes:
+        raise PlanError(f"the exact ends are past the {caps.block_bytes} bytes of a binding; use a smaller batch")
     return tuple(Segment(i, i * most, min(most, total - i * most)) for i in range(ceil_div(total, most)))
 
 
@@ -55,7 +58,21 @@ def cache_buffers(spec: CacheSpec, segments: tuple[Segment, ...]) -> dict[str, i
     }
     if table_bytes := spec.layout.table_bytes(spec.batch, spec.capacity):
         sizes["pages"] = table_bytes
+    if spec.ends:
+        sizes["ends"] = spec.ends.nbytes(spec.batch, spec.kv_heads)
     return sizes
+
+
+def value_bits(specs: Sequence[CacheSpec]) -> float:
+    """Bits a value in these caches when they are full, with every scale and exact token, and without calibration."""
+    nbytes = values = 0
+    for spec in specs:
+        tokens = spec.kv_heads * spec.batch * spec.capacity
+        values += tokens * (spec.head_dim + spec.v_head_dim)
+        nbytes += tokens * (spec.k_format.row_bytes + spec.v_format.row_bytes)
+        if spec.ends:
+            nbytes += spec.ends.nbytes(spec.batch, spec.kv_heads) - spec.ends.calibration_bytes(spec.kv_heads)
+    return 8 * nbytes / values
 
 
 def sides(spec: CacheSpec) -> tuple[tuple[str, Format], ...]:

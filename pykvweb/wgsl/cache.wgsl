@@ -1,10 +1,8 @@
 {# What reading and writing a cache share: finding a token's row in the segment that is bound. #}
-{% include "row.wgsl" %}
+{% include "heads.wgsl" %}
 
 {% include layout %}
 
-const Q_HEADS = {{ q_heads }}u;
-const KV_HEADS = {{ kv_heads }}u;
 const ABSENT = 0xffffffffu;
 
 // The index of a token's row in this segment's planes, or ABSENT. One head's rows lie together.

@@ -1,48 +1,79 @@
 // Attention for a single query token. One workgroup owns one split of one kv head's keys, for every query head
-// that shares them, so each K and V row leaves memory once. {{ tile.lanes }} lanes share a key; a thread keeps
-// {{ tile.pieces }} piece(s) of {{ tile.heads }} query head(s) in registers and takes four keys a step.
-// Workgroup memory: {{ tile.scratch * 16 }} bytes.
-{% import "lanes/subgroup.wgsl" if subgroups else "lanes/workgroup.wgsl" as lanes %}
-{% import "lanes/workgroup.wgsl" as workgroup %}
+// that shares them, so each K and V row leaves memory once. A slice of the threads takes each set of up to four
+// heads. In a step, {{ tile.k_lanes }} lanes share a key's products; then one thread makes its weights; then {{ tile.v_lanes }} lanes share its
+// value. No softmax is done twice and few registers are held, so other workgroups hide the loads.
+// Workgroup memory: {{ tile.workgroup_bytes }} bytes.
 {% set heads = range(tile.heads) %}
-{% set pieces = range(tile.pieces) %}
-{% set keys = range(4) %}
+{% set keys = range(tile.keys) %}
 {% include "attend.wgsl" %}
 
 const THREADS = {{ tile.threads }}u;
-const LANES = {{ tile.lanes }}u;
-const TEAM = {{ tile.team }}u;  // threads on one key: LANES for each set of heads
-const TEAMS = THREADS / TEAM;
-const STEP = 4u * TEAMS;
+const SETS = {{ tile.sets }}u;
+const SLICE = THREADS / SETS;
+const STEP = {{ tile.step }}u;
+const K_LANES = {{ tile.k_lanes }}u;
+const K_TEAMS = SLICE / K_LANES;
+const LANE_PIECES = {{ tile.lane_pieces }}u;
+const V_LANES = {{ tile.v_lanes }}u;
+const V_TEAMS = SLICE / V_LANES;
+// Pitches are padded, so that lanes fall in different banks.
+const QUERY_PITCH = 8u * LANE_PIECES + 1u;
+const DOT_PITCH = SETS * STEP + 2u;
 
-var<workgroup> scratch: array<vec4f, {{ tile.scratch }}>;
+// Each vector below holds the heads of a set.
+var<workgroup> channels: array<vec4f, SETS * K_LANES * QUERY_PITCH>;
+var<workgroup> dots: array<vec4f, K_LANES * DOT_PITCH>;
+var<workgroup> weights: array<vec4f, SETS * STEP>;
+var<workgroup> highs: array<atomic<i32>, 4u * SETS>;
+var<workgroup> key_rows: array<u32, STEP>;
 
-{{ lanes.fold("sum_lanes", "sum", tile.heads, tile.lanes, 1, subgroup_min) }}
-{{ workgroup.fold("max_teams", "max", 1, tile.threads // tile.team, tile.team) }}
-{{ workgroup.fold("sum_teams", "sum", 1, tile.threads // tile.team, tile.team) }}
-// One chain of multiply-adds; dot() would add a multiply and an add to each four.
-fn add_dot(total: f32, a: mat2x4f, b: mat2x4f) -> f32 {
-  return total{% for i in range(8) %} + a[{{ i // 4 }}][{{ i % 4 }}] * b[{{ i // 4 }}][{{ i % 4 }}]{% endfor %};
+// Between a float's bits and an integer in the same order, either way.
+fn ordered(bits: vec4i) -> vec4i {
+  return bits ^ ((bits >> vec4u(31u)) & vec4i(0x7fffffff));
 }
 
-fn query_piece(token: u32, head: u32, piece: u32) -> mat2x4f {
-  if piece >= K_PIECES {
-    return mat2x4f();
-  }
-  return queries[(token * Q_HEADS + head) * K_PIECES + piece];
+// Lets the compiler drop the work of heads that a set lacks.
+fn real(x: vec4f) -> vec4f {
+  return vec4f({% for h in range(4) %}{{ "x[%d]" % h if h in heads else "0.0" }}, {% endfor %});
 }
 
-fn key_rows(batch: u32, kv_head: u32, keys: vec4u, end: u32) -> vec4u {
-  return vec4u({% for t in keys %}key_row(batch, kv_head, keys[{{ t }}], end){{ ", " if not loop.last }}{% endfor %});
+// One chain of multiply-adds; a matrix product would add a multiply and an add to each four.
+fn add_product(total: vec4f, q: mat4x4f, key: vec4f) -> vec4f {
+  return total + q[0] * key.x + q[1] * key.y + q[2] * key.z + q[3] * key.w;
+}
+
+fn set_heads(kv_head: u32, index: u32) -> vec4u {
+  return kv_head * GROUP + min(index * {{ tile.heads }}u + vec4u(0u, 1u, 2u, 3u), vec4u(GROUP - 1u));
 }
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3u, {{ lanes.builtins() }}) {
-{{ lanes.enter() }}
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
   let kv_head = group.x % KV_HEADS;
   let split = group.x / KV_HEADS;
   let token = group.y;
   let batch = group.z;
+  let slice = thread / SLICE;
+  let local = thread % SLICE;
+  let heads = set_heads(kv_head, slice);
+
+  for (var item = thread; item < SETS * K_LANES * LANE_PIECES * 2u; item += THREADS) {
+    let quad = item % (K_LANES * LANE_PIECES * 2u);
+    let index = item / (K_LANES * LANE_PIECES * 2u);
+    let owners = set_heads(kv_head, index);
+    var by_head = mat4x4f();
+    if quad < K_QUADS {
+      by_head = mat4x4f({% for h in range(4) %}queries[query_start(batch, token, owners[{{ h }}]) + quad], {% endfor %});
+    }
+    let to = (index * K_LANES + quad / 2u % K_LANES) * QUERY_PITCH + quad / 2u / K_LANES * 8u + quad % 2u * 4u;
+    {% for i in range(4) %}
+    channels[to + {{ i }}u] = transpose(by_head)[{{ i }}];
+    {% endfor %}
+  }
+  if thread < 4u * SETS {
+    atomicStore(&highs[thread], ordered(bitcast<vec4i>(vec4f(FLOOR))).x);
+  }
+  k_setup(thread);
+  v_setup(thread);
   if token >= rows[batch].q_new {
     return;
   }
@@ -53,110 +84,134 @@ fn main(@builtin(workgroup_id) group: vec3u, {{ lanes.builtins() }}) {
     }
     return;
   }
-  k_setup(thread);
-  v_setup(thread);
+  workgroupBarrier();
 
-  let lane = thread % LANES;
-  let first_head = thread % TEAM / LANES * {{ tile.heads }}u;
-  let heads = kv_head * GROUP + min(first_head + vec4u(0u, 1u, 2u, 3u), vec4u(GROUP - 1u));
-  let offsets = thread / TEAM + TEAMS * vec4u(0u, 1u, 2u, 3u);
   {% for h in heads %}
-  {% for p in pieces %}
-  let q{{ h }}_{{ p }} = query_piece(batch * params.tokens + token, heads[{{ h }}], lane + {{ p }}u * LANES);
-  var out{{ h }}_{{ p }} = mat2x4f();
+  var out{{ h }} = mat2x4f();
   {% endfor %}
-  {% endfor %}
-  var peaks = vec4f(FLOOR);  // one for each head, like the totals
+  var peaks = vec4f(FLOOR);
   var totals = vec4f();
-
-  // Loads run half a step ahead of their use: V's during the scores, the next K's during the weighted sum.
-  var at = key_rows(batch, kv_head, span.x + offsets, span.y);
-  {% for t in keys %}
-  {% for p in pieces %}
-  var k{{ t }}_{{ p }} = k_codes(at[{{ t }}], lane + {{ p }}u * LANES);
-  {% endfor %}
-  {% endfor %}
-  workgroupBarrier();
-
   for (var first = span.x; first < span.y; first += STEP) {
-    let next = key_rows(batch, kv_head, first + STEP + offsets, span.y);
-    let k_factors = vec4f(k_factor(at.x), k_factor(at.y), k_factor(at.z), k_factor(at.w));
-    let v_factors = vec4f(v_factor(at.x), v_factor(at.y), v_factor(at.z), v_factor(at.w));
+    let key = first + local % STEP;
+    let own_row = key_row(batch, kv_head, key, span.y);
+    let factors = vec2f(k_factor(own_row), v_factor(own_row));
     {% for t in keys %}
-    {% for p in pieces %}
-    let v{{ t }}_{{ p }} = v_codes(at[{{ t }}], lane + {{ p }}u * LANES);
+    let row{{ t }} = key_row(batch, kv_head, first + {{ t }}u * K_TEAMS + local / K_LANES, span.y);
+    var dot{{ t }} = vec4f();
     {% endfor %}
-    {% endfor %}
-
-    var dots = array<vec4f, {{ tile.heads }}>();
-    {% for t in keys %}
-    {% for p in pieces %}
-    {
-      let key = k_values(k{{ t }}_{{ p }}, true);  // an absent key's score is replaced
-      {% for h in heads %}
-      dots[{{ h }}][{{ t }}] = add_dot(dots[{{ h }}][{{ t }}], q{{ h }}_{{ p }}, key);
+    for (var round = 0u; round < LANE_PIECES; round += {{ tile.k_batch }}u) {
+      {% for p in range(tile.k_batch) %}
+      {% for t in keys %}
+      let k{{ t }}_{{ p }} = k_codes(row{{ t }}, (round + {{ p }}u) * K_LANES + local % K_LANES);
       {% endfor %}
-      k{{ t }}_{{ p }} = k_codes(next[{{ t }}], lane + {{ p }}u * LANES);
+      {% endfor %}
+      {% for p in range(tile.k_batch) %}
+      {% for half in range(2) %}
+      {
+        let at = (slice * K_LANES + local % K_LANES) * QUERY_PITCH + 8u * round + {{ 8 * p + 4 * half }}u;
+        let q = mat4x4f(channels[at], channels[at + 1u], channels[at + 2u], channels[at + 3u]);
+        {% for t in keys %}
+        dot{{ t }} = add_product(dot{{ t }}, q, k_values(k{{ t }}_{{ p }}, true)[{{ half }}]);
+        {% endfor %}
+      }
+      {% endfor %}
+      {% endfor %}
     }
+    {% for t in keys %}
+    dots[local % K_LANES * DOT_PITCH + slice * STEP + {{ t }}u * K_TEAMS + local / K_LANES] = real(dot{{ t }});
     {% endfor %}
-    {% endfor %}
-    dots = sum_lanes(dots, thread, subgroup_size);
+    workgroupBarrier();
 
+    var raw = vec4f();
+    for (var lane = 0u; lane < K_LANES; lane++) {
+      raw += dots[lane * DOT_PITCH + slice * STEP + local % STEP];
+    }
+    let visible = local < STEP && key < span.y && held(own_row);
+    let scores = adjust(raw * factors.x, vec4(visible), batch, vec4u(token), heads, vec4u(key));
+    {% if subgroups %}
+    // One thread of each subgroup then raises the maximum, where all of them would queue for it.
+    let raises = (scores > peaks) & (scores == subgroupMax(scores));
+    {% else %}
+    let raises = scores > peaks;
+    {% endif %}
     {% for h in heads %}
-    var weights{{ h }}: vec4f;
-    {
-      let scores = adjust(dots[{{ h }}] * k_factors, at != vec4u(ABSENT), batch, vec4u(token), vec4u(heads[{{ h }}]), first + offsets);
-      let peak = max(peaks[{{ h }}], max(max(scores.x, scores.y), max(scores.z, scores.w)));
-      let fade = exp(peaks[{{ h }}] - peak);
-      let weights = exp(scores - peak);
-      peaks[{{ h }}] = peak;
-      totals[{{ h }}] = totals[{{ h }}] * fade + weights.x + weights.y + weights.z + weights.w;
-      weights{{ h }} = weights * v_factors;
-      {% for p in pieces %}
-      out{{ h }}_{{ p }} *= fade;
+    if raises[{{ h }}] {
+      atomicMax(&highs[4u * slice + {{ h }}u], ordered(bitcast<vec4i>(scores))[{{ h }}]);
+    }
+    {% endfor %}
+    if thread < STEP {
+      key_rows[thread] = own_row;
+    }
+    workgroupBarrier();
+
+    let high = bitcast<vec4f>(ordered(vec4i({% for h in range(4) %}atomicLoad(&highs[4u * slice + {{ h }}u]), {% endfor %})));
+    let fades = exp(peaks - high);
+    let shares = exp(scores - high);
+    peaks = high;
+    totals = totals * fades + shares;
+    if local < STEP {
+      weights[slice * STEP + local] = real(shares * factors.y);
+    }
+    {% for h in heads %}
+    out{{ h }} *= fades[{{ h }}];
+    {% endfor %}
+    workgroupBarrier();
+
+    for (var round = 0u; round < STEP; round += {{ tile.v_batch }}u * V_TEAMS) {
+      {% for t in range(tile.v_batch) %}
+      let v_row{{ t }} = key_rows[round + {{ t }}u * V_TEAMS + local / V_LANES];
+      let v{{ t }} = v_codes(v_row{{ t }}, local % V_LANES);
+      {% endfor %}
+      {% for t in range(tile.v_batch) %}
+      {
+        let value = v_values(v{{ t }}, held(v_row{{ t }}));
+        let share = weights[slice * STEP + round + {{ t }}u * V_TEAMS + local / V_LANES];
+        {% for h in heads %}
+        out{{ h }} += value * share[{{ h }}];
+        {% endfor %}
+      }
       {% endfor %}
     }
-    {% endfor %}
-
-    {% for t in keys %}
-    {% for p in pieces %}
-    {
-      let value = v_values(v{{ t }}_{{ p }}, at[{{ t }}] != ABSENT);
-      {% for h in heads %}
-      out{{ h }}_{{ p }} += value * weights{{ h }}[{{ t }}];
-      {% endfor %}
-    }
-    {% endfor %}
-    {% endfor %}
-    at = next;
   }
 
-  // Each team has its own running softmax. Bring them to one maximum, then add them up a head at a time.
-  let peak = max_teams(array(peaks), thread, 0u)[0];
-  let fades = exp(peaks - peak);
-  let total = sum_teams(array(totals * fades), thread, 0u)[0];
-  {% for h in heads %}
+  // The teams' sums meet in `dots`, as many vectors at a time as it holds, and the totals in `weights`.
+  {% for parts in range(2 * tile.heads)|batch(tile.keys) %}
   workgroupBarrier();
-  {% for p in pieces %}
-  scratch[{{ 2 * p }}u * THREADS + thread] = out{{ h }}_{{ p }}[0] * fades[{{ h }}];
-  scratch[{{ 2 * p + 1 }}u * THREADS + thread] = out{{ h }}_{{ p }}[1] * fades[{{ h }}];
+  {% for part in parts %}
+  dots[{{ loop.index0 }}u * THREADS + thread] = out{{ part // 2 }}[{{ part % 2 }}];
   {% endfor %}
+  {% if loop.first %}
+  if local < STEP {
+    weights[slice * STEP + local] = totals;
+  }
+  {% endif %}
   workgroupBarrier();
-  if first_head + {{ h }}u < GROUP {
-    let start = partial_start(batch, token, heads[{{ h }}], split);
-    for (var part = thread / TEAM; part < {{ 2 * tile.pieces }}u; part += TEAMS) {
-      var sum = vec4f();
-      for (var team = 0u; team < TEAMS; team++) {
-        sum += scratch[part * THREADS + team * TEAM + thread % TEAM];
-      }
-      let quad = 2u * (lane + part / 2u * LANES) + part % 2u;
-      if quad < V_QUADS {
-        partials[start + quad] = sum;
-      }
+  for (var item = local; item < {{ parts|length }}u * V_LANES; item += SLICE) {
+    var sum = vec4f();
+    for (var team = 0u; team < V_TEAMS; team++) {
+      sum += dots[item / V_LANES * THREADS + slice * SLICE + team * V_LANES + item % V_LANES];
     }
-    if thread < TEAM && lane == 0u {
-      partials[start + V_QUADS] = vec4f(peak[{{ h }}], total[{{ h }}], 0.0, 0.0);
+    let part = {{ parts[0] }}u + item / V_LANES;
+    let head = slice * {{ tile.heads }}u + part / 2u;
+    if item % V_LANES < V_PIECES && head < GROUP {
+      partials[partial_start(batch, token, kv_head * GROUP + head, split) + item % V_LANES * 2u + part % 2u] = sum;
     }
   }
   {% endfor %}
+  const RUNS = min(STEP, 8u);
+  if local < RUNS {
+    var sum = vec4f();
+    for (var i = 0u; i < STEP; i += RUNS) {
+      sum += weights[slice * STEP + i + local];
+    }
+    weights[slice * STEP + local] = sum;
+  }
+  workgroupBarrier();
+  if local < {{ tile.heads }}u && slice * {{ tile.heads }}u + local < GROUP {
+    var sum = vec4f();
+    for (var i = 0u; i < RUNS; i++) {
+      sum += weights[slice * STEP + i];
+    }
+    partials[partial_start(batch, token, heads[local], split) + V_QUADS] = vec4f(peaks[local], sum[local], 0.0, 0.0);
+  }
 }

@@ -1,14 +1,13 @@
-// Joins a query's partial results from every split and segment, adds the sink, and undoes V's rotation. One
-// workgroup owns one head of one token: {{ teams }} team(s) share the splits, a quad of channels to a thread.
-// Workgroup memory: under 48 bytes a thread.
+// Joins a query's partial results from every split and segment, attends to the exact ends, adds the sink, and undoes
+// V's rotation and calibration. One workgroup owns one head of one token: {{ teams }} team(s) share the splits, a quad of
+// channels to a thread. Workgroup memory: 48 bytes a thread and 1 KiB, at most.
 {% from "rotation.wgsl" import rotation %}
-{% include "row.wgsl" %}
+{% include "heads.wgsl" %}
 
-{% include "scores.wgsl" %}
+{% include "scoring.wgsl" if ends else "scores.wgsl" %}
 
-const Q_HEADS = {{ q_heads }}u;
 const V_HEAD_DIM = {{ v_format.dim }}u;
-const QUADS = {{ v_format.quads }}u;
+const QUADS = V_QUADS;
 const TEAMS = {{ teams }}u;
 
 {% include "quads.wgsl" %}
@@ -35,10 +34,19 @@ fn load(query: u32, split: u32, quad: u32) -> Partial {
   return Partial(select(partials[start + quad], vec4f(), sums.y == 0.0), sums.x, sums.y);
 }
 
+{% if ends %}
+{% include "ends.wgsl" %}
+{% include "ends_attend.wgsl" %}
+
+{% endif %}
 @compute @workgroup_size(TEAMS * QUADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
   let query = (group.z * params.tokens + group.y) * Q_HEADS + group.x;
   var all = Partial(vec4f(), FLOOR, 0.0);
+  var keys_total = 0.0;  // the sum of weights, less the sink's
+  {% if ends %}
+  let calibration = v_calibration(group.x / GROUP, thread);
+  {% endif %}
   if group.y < rows[group.z].q_new {
     // Four loads at a time, so that their latencies overlap.
     for (var split = thread / QUADS; split < params.splits; split += 4u * TEAMS) {
@@ -47,6 +55,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
       {% endfor %}
       all = join(all, join(join(part0, part1), join(part2, part3)));
     }
+    {% if ends %}
+    all = join(all, attend_ends(group.z, group.y, group.x, thread));
+    {% endif %}
     {% if teams > 1 %}
     by_team[thread] = all;
     workgroupBarrier();
@@ -55,16 +66,25 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
       all = join(all, by_team[team * QUADS + thread % QUADS]);
     }
     {% endif %}
+    {% if ends and not softcap %}
+    all.peak = max(all.peak + shift(group.z, group.y, group.x), FLOOR);
+    {% endif %}
+    keys_total = all.total;
     {% if sinks %}
     let sink = sinks[group.x];
     if sink != 0xff800000u {
-      all = join(all, Partial(vec4f(), max(bitcast<f32>(sink), FLOOR), 1.0));
+      let logit = max(bitcast<f32>(sink), FLOOR);
+      keys_total *= exp(min(all.peak - logit, 0.0));
+      all = join(all, Partial(vec4f(), logit, 1.0));
     }
     {% endif %}
   }
 
   // The largest weight is 1, so a total below one half means that no key was visible.
-  let values = v_unrotate(all.values / max(all.total, 0.5), thread);
+  var values = v_unrotate(all.values / max(all.total, 0.5), thread);
+  {% if ends %}
+  values = values * calibration[1] + calibration[0] * (keys_total / max(all.total, 0.5));
+  {% endif %}
   {% for i in range(4) %}
   if thread * 4u + {{ i }}u < V_HEAD_DIM {
     out[query * V_HEAD_DIM + thread * 4u + {{ i }}u] = values[{{ i }}];

@@ -78,8 +78,8 @@ fn main(@builtin(workgroup_id) group: vec3u, {{ lanes.builtins() }}) {
       var q{{ i }} = mat2x4f();
       if piece < K_PIECES {
         let pair = min(first_row + (thread + {{ 128 * i }}u) / SLAB, last_row);
-        let head = (batch * params.tokens + pair / GROUP) * Q_HEADS + kv_head * GROUP + pair % GROUP;
-        q{{ i }} = queries[head * K_PIECES + piece];
+        let at = query_start(batch, pair / GROUP, kv_head * GROUP + pair % GROUP) + 2u * piece;
+        q{{ i }} = mat2x4f(queries[at], queries[at + 1u]);
       }
       {% endfor %}
       {% for i in k_loads %}
@@ -123,13 +123,14 @@ fn main(@builtin(workgroup_id) group: vec3u, {{ lanes.builtins() }}) {
     {% for t in keys %}
     {
       let key = first + {{ 16 * t }}u + lane;
-      let present = key_row(batch, kv_head, key, span.y) != ABSENT;
+      let present = key < span.y && held(key_row(batch, kv_head, key, span.y));
       {% for b in bands %}
       {
         let pairs = min(pairs{{ b }}, vec4u(last_row));
-        // One unsigned comparison tests both ends of the window.
-        let depth = bitcast<u32>(row.q_start) + pairs / GROUP + params.ahead - key;
-        let visible = select(vec4<bool>(), depth <= vec4u(params.ahead + params.behind), present);
+        var visible = in_window(row, pairs / GROUP, vec4u(key)) & vec4(present);
+        {% if ends %}
+        visible &= vec4u(key) < exact_from(row, pairs / GROUP);
+        {% endif %}
         scores{{ t }}[{{ b }}] = adjust(scores{{ t }}[{{ b }}], visible, batch, pairs / GROUP, kv_head * GROUP + pairs % GROUP, vec4u(key));
         highs[{{ b }}] = max(highs[{{ b }}], scores{{ t }}[{{ b }}]);
       }
@@ -167,20 +168,25 @@ fn main(@builtin(workgroup_id) group: vec3u, {{ lanes.builtins() }}) {
         {% endfor %}
         {% endif %}
         {% for c in panel %}
-        let value{{ c }} = v_values(v{{ c }}, v_row{{ c }} != ABSENT) * v_factor{{ c }};
+        let value{{ c }} = v_values(v{{ c }}, held(v_row{{ c }})) * v_factor{{ c }};
         scratch[V_SLAB + 2u * (thread + {{ 128 * loop.index0 }}u)] = value{{ c }}[0];
         scratch[V_SLAB + 2u * (thread + {{ 128 * loop.index0 }}u) + 1u] = value{{ c }}[1];
         {% endfor %}
         workgroupBarrier();
-        for (var key = 0u; key < LANES; key++) {
-          {% for c in panel %}
-          let quad{{ c }} = scratch[V_SLAB + key * 2u * PIECES + {{ 16 * loop.index0 }}u + lane];
-          {% endfor %}
-          {% for b in bands %}
-          let shares{{ b }} = scratch[key * WEIGHT_STRIDE + {{ 8 * b }}u + team];
-          {% for c in panel %}
-          out{{ b }}_{{ c }} += mat4x4f({% for r in range(4) %}quad{{ c }} * shares{{ b }}[{{ r }}], {% endfor %});
-          {% endfor %}
+        for (var run = 0u; run < LANES; run += {{ tile.unroll }}u) {
+          {% for u in range(tile.unroll) %}
+          {
+            let key = run + {{ u }}u;
+            {% for c in panel %}
+            let quad{{ c }} = scratch[V_SLAB + key * 2u * PIECES + {{ 16 * loop.index0 }}u + lane];
+            {% endfor %}
+            {% for b in bands %}
+            let shares{{ b }} = scratch[key * WEIGHT_STRIDE + {{ 8 * b }}u + team];
+            {% for c in panel %}
+            out{{ b }}_{{ c }} += mat4x4f({% for r in range(4) %}quad{{ c }} * shares{{ b }}[{{ r }}], {% endfor %});
+            {% endfor %}
+            {% endfor %}
+          }
           {% endfor %}
         }
       }

@@ -1,6 +1,7 @@
-// Gets new tokens ready: QK-norm, RoPE and the format's rotation; then K and V are quantized into the cache, and
-// Q is scaled into `queries`. One workgroup owns one head of one token, a quad to a thread, and takes 16 bytes of
-// workgroup memory a thread. `qkv` holds, for each token, its Q heads, then its K heads, then its V heads.
+// Gets new tokens ready: QK-norm, RoPE, calibration and the format's rotation; then K and V are quantized into the
+// cache, and Q is scaled into `queries`. One workgroup owns one head of one token, a quad to a thread, and takes about
+// 16 bytes of workgroup memory a thread. `qkv` holds, for each token, its Q heads, then its K heads, then its V heads.
+// `tables` holds Q's and K's norm weights, if any, and then RoPE's angles.
 {% from "rotation.wgsl" import rotation %}
 {% import k_format.template as k_code %}
 {% import v_format.template as v_code %}
@@ -20,7 +21,14 @@ const TOKEN_VALUES = Q_HEADS * HEAD_DIM{{ " + KV_HEADS * (HEAD_DIM + V_HEAD_DIM)
 {{ v_code.writer("v", v_format) }}
 {% endif %}
 {% if rope %}
+const ANGLES = {{ 4 * k_format.quads if qk_norm else 0 }}u;
 {% include "rope/turn.wgsl" %}
+{% endif %}
+{% if ends %}
+{% include "ends.wgsl" %}
+{% if append %}
+{% include "ends_write.wgsl" %}
+{% endif %}
 {% endif %}
 
 fn fetch(start: u32, size: u32, thread: u32) -> vec4f {
@@ -36,13 +44,14 @@ fn query_or_key(token: u32, head: u32, position: i32, thread: u32) -> vec4f {
   // The larger of the two is divided out, so that no square overflows.
   let parts = vec2f(row_norm(x, thread) * {{ (k_format.dim ** -0.5)|f32 }}, sqrt(params.norm_eps));
   let inverse = reciprocal(max(parts.x, parts.y));
-  let weights = norm_weights[u32(head >= Q_HEADS) * {{ k_format.quads }}u + min(thread, {{ k_format.quads - 1 }}u)];
+  let at = 2u * (u32(head >= Q_HEADS) * K_QUADS + min(thread, K_QUADS - 1u));
+  let weights = bitcast<vec4f>(vec4u(tables[at], tables[at + 1u]));
   x *= inverse * reciprocal(length(parts * inverse)) * weights;
   {% endif %}
   {% if rope %}
   x = turn(x, thread, token, position);
   {% endif %}
-  return k_rotate(x, thread);
+  return x;
 }
 
 @compute @workgroup_size(QUADS)
@@ -54,9 +63,21 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   {% if q_heads %}
   if head < Q_HEADS {
     if group.y < row.q_new {
-      let query = query_or_key(token, head, row.q_start + i32(group.y), thread);
-      if thread < {{ k_format.quads }}u {
-        queries[(token * Q_HEADS + head) * {{ k_format.quads }}u + thread] = query * params.scale;
+      let start = query_start(batch, group.y, head);
+      {% if ends %}
+      let calibration = k_calibration(head / GROUP, thread);
+      {% endif %}
+      var query = query_or_key(token, head, row.q_start + i32(group.y), thread) * params.scale;
+      {% if ends %}
+      let shift = row_sum(vec4f(dot(query, calibration[0]), 0.0, 0.0, 0.0), thread);
+      if thread == 0u {
+        queries[start + K_QUADS] = shift;
+      }
+      query *= calibration[1];
+      {% endif %}
+      query = k_rotate(query, thread);
+      if thread < K_QUADS {
+        queries[start + thread] = query;
       }
     }
     return;
@@ -72,11 +93,24 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   if index == ABSENT {
     return;
   }
-  if head < Q_HEADS + KV_HEADS {
-    k_store(index, query_or_key(token, head, i32(position), thread), thread);
-  } else {
-    let start = token * TOKEN_VALUES + (Q_HEADS + KV_HEADS) * HEAD_DIM + kv_head * V_HEAD_DIM;
-    v_store(index, v_rotate(fetch(start, V_HEAD_DIM, thread), thread), thread);
+  {% for side in "kv" %}
+  if head {{ "<" if side == "k" else ">=" }} Q_HEADS + KV_HEADS {
+    {% if ends %}
+    let calibration = {{ side }}_calibration(kv_head, thread);
+    {% endif %}
+    {% if side == "k" %}
+    var x = query_or_key(token, head, i32(position), thread);
+    {% else %}
+    var x = fetch(token * TOKEN_VALUES + (Q_HEADS + KV_HEADS) * HEAD_DIM + kv_head * V_HEAD_DIM, V_HEAD_DIM, thread);
+    {% endif %}
+    {% if ends %}
+    x = {{ side }}_rotate((x - calibration[0]) / calibration[1], thread);
+    {{ side }}_keep(batch, kv_head, position, x, thread);
+    {% else %}
+    x = {{ side }}_rotate(x, thread);
+    {% endif %}
+    {{ side }}_store(index, x, thread);
   }
+  {% endfor %}
   {% endif %}
 }

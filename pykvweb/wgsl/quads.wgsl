@@ -1,6 +1,10 @@
 {# For kernels whose workgroup holds one row, four channels (a quad) to a thread. Needs QUADS. #}
 var<workgroup> quads: array<vec4f, QUADS>;
 
+// A row is reduced in two rounds, which is far fewer reads than one and far fewer barriers than a tree.
+const RUNS = select(select(16u, 4u, QUADS <= 32u), 2u, QUADS <= 4u);
+var<workgroup> runs: array<vec4f, RUNS>;
+
 fn share(x: vec4f, thread: u32) {
   workgroupBarrier();
   if thread < QUADS {
@@ -9,21 +13,29 @@ fn share(x: vec4f, thread: u32) {
   workgroupBarrier();
 }
 
-fn row_sum(x: vec4f, thread: u32) -> vec4f {
+{% for name, join in (("row_sum", "all + %s"), ("row_max", "max(all, %s)")) %}
+fn {{ name }}(x: vec4f, thread: u32) -> vec4f {
   share(x, thread);
-  var total = vec4f();
-  for (var i = 0u; i < QUADS; i++) {
-    total += quads[i];
+  if thread < RUNS {
+    var all = quads[thread];
+    for (var i = 1u; i < (QUADS + RUNS - 1u) / RUNS; i++) {
+      if i * RUNS + thread < QUADS {
+        all = {{ join|format("quads[i * RUNS + thread]") }};
+      }
+    }
+    runs[thread] = all;
   }
-  return total;
+  workgroupBarrier();
+  var all = runs[0];
+  for (var i = 1u; i < RUNS; i++) {
+    all = {{ join|format("runs[i]") }};
+  }
+  return all;
 }
 
+{% endfor %}
 fn row_peak(x: vec4f, thread: u32) -> f32 {
-  share(abs(x), thread);
-  var peak = vec4f();
-  for (var i = 0u; i < QUADS; i++) {
-    peak = max(peak, quads[i]);
-  }
+  let peak = row_max(abs(x), thread);
   return max(max(peak.x, peak.y), max(peak.z, peak.w));
 }
 

@@ -1,28 +1,39 @@
 {# The twin of formats/rotation.py, on a row held as in quads.wgsl. Defines SIDE_rotate and SIDE_unrotate. #}
 {% macro rotation(side, map) %}
 {% if map %}
+{% set block = map.block // 4 %}
 fn {{ side }}_flip(x: vec4f, thread: u32) -> vec4f {
-  var words = array({{ map.flip_words|join("u, ") }}u);
-  let bits = words[min(thread, {{ map.size // 4 - 1 }}u) / 8u] >> (thread % 8u * 4u);
-  return select(x, -x, (vec4u(bits) & vec4u(1u, 2u, 4u, 8u)) != vec4u());
+  var bits = 0u;
+  {% for word in map.flip_words %}
+  bits = select(bits, {{ word }}u, thread / 8u == {{ loop.index0 }}u);
+  {% endfor %}
+  return select(x, -x, (vec4u(bits >> (thread % 8u * 4u)) & vec4u(1u, 2u, 4u, 8u)) != vec4u());
 }
 
-// Two butterflies within the quad, then a plain product across quads: more additions, but one exchange.
+// Two butterflies within the quad; across quads, up to three for each exchange.
 fn {{ side }}_mix(x: vec4f, thread: u32) -> vec4f {
-  const BLOCK = {{ map.block // 4 }}u;
-  const BLOCKS = {{ map.blocks }}u;
-  var hartley = array({{ map.hartley|map("f32")|join(", ") }});
+  let at = min(thread, {{ map.size // 4 - 1 }}u);
   let scaled = x * {{ (map.size ** -0.5)|f32 }};
   let pairs = scaled.xxzz + scaled.yyww * vec4f(1.0, -1.0, 1.0, -1.0);
-  share(vec4f(pairs.xy + pairs.zw, pairs.xy - pairs.zw), thread);
-  var mixed = vec4f();
-  for (var block = 0u; block < BLOCKS; block++) {
-    let weight = hartley[block * (thread / BLOCK) % BLOCKS];
-    for (var i = 0u; i < BLOCK; i++) {
-      mixed += quads[block * BLOCK + i] * select(weight, -weight, countOneBits(i & thread) % 2u == 1u);
-    }
+  var mixed = vec4f(pairs.xy + pairs.zw, pairs.xy - pairs.zw);
+  {% for stride in (1, 8, 64) if stride < block %}
+  {% set radix = [8, block // stride]|min %}
+  share(mixed, thread);
+  mixed = vec4f();
+  for (var i = 0u; i < {{ radix }}u; i++) {
+    let digit = at / {{ stride }}u % {{ radix }}u;
+    mixed += quads[at - digit * {{ stride }}u + i * {{ stride }}u] * select(1.0, -1.0, countOneBits(i & digit) % 2u == 1u);
   }
-  return select(vec4f(), mixed, thread < BLOCKS * BLOCK);
+  {% endfor %}
+  {% if map.blocks > 1 %}
+  var hartley = array({{ map.hartley|map("f32")|join(", ") }});
+  share(mixed, thread);
+  mixed = vec4f();
+  for (var i = 0u; i < {{ map.blocks }}u; i++) {
+    mixed += quads[i * {{ block }}u + at % {{ block }}u] * hartley[i * (at / {{ block }}u) % {{ map.blocks }}u];
+  }
+  {% endif %}
+  return select(vec4f(), mixed, thread == at);
 }
 
 fn {{ side }}_rotate(x: vec4f, thread: u32) -> vec4f { return {{ side }}_mix({{ side }}_flip(x, thread), thread); }

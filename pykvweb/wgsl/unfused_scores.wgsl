@@ -30,18 +30,18 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 
   for (var key = start; key < span.y; key += step) {
     let at = key_row(batch, kv_head, key, span.y);
-    if at == ABSENT {
+    if !held(at) {
       continue;
     }
     var sums = vec4f();
     for (var piece = 0u; piece < K_PIECES; piece++) {
-      let q = queries[query * K_PIECES + piece];
+      let quad = query_start(batch, token, head) + 2u * piece;
       let values = k_values(k_codes(at, piece), true);
-      sums += q[0] * values[0] + q[1] * values[1];
+      sums += queries[quad] * values[0] + queries[quad + 1u] * values[1];
     }
     let product = vec4f((sums.x + sums.y + sums.z + sums.w) * k_factor(at));
-    let visible = bitcast<u32>(row.q_start) + token + params.ahead - key <= params.ahead + params.behind;
-    let score = adjust(product, vec4(visible), batch, vec4u(token), vec4u(head), vec4u(key)).x;
+    let visible = in_window(row, vec4u(token), vec4u(key));
+    let score = adjust(product, visible, batch, vec4u(token), vec4u(head), vec4u(key)).x;
     scores[query * params.keys + key] = score;
     {% if stage == "product" %}
     matrix[query * params.keys + key] = bitcast<u32>(product.x);

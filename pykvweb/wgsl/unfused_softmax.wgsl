@@ -1,5 +1,5 @@
 // The softmax of the score matrix, for callers who ask for it. One workgroup owns one head of one token, and takes
-// 1,024 bytes of workgroup memory.
+// 1,088 bytes of workgroup memory.
 {% include "row.wgsl" %}
 
 {% include "scores.wgsl" %}
@@ -25,10 +25,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   for (var key = thread; key < row.kv_len; key += QUADS) {
     peak = max(peak, scores[first + key]);
   }
-  share(vec4f(peak), thread);
-  for (var i = 0u; i < QUADS; i++) {
-    peak = max(peak, quads[i].x);
-  }
+  peak = row_max(vec4f(peak), thread).x;
   var part = 0.0;
   for (var key = thread; key < row.kv_len; key += QUADS) {
     part += exp(scores[first + key] - peak);

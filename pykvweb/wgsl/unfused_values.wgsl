@@ -22,12 +22,12 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) pi
   var out = mat2x4f();
   for (var key = span.x; key < span.y; key++) {
     let at = key_row(batch, kv_head, key, span.y);
-    let score = select(scores[first_score + key], MASKED, at == ABSENT);
+    let score = select(MASKED, scores[first_score + key], held(at));
     let high = max(peak, score);
     let weights = exp(vec2f(peak, score) - high);
     peak = high;
     total = total * weights.x + weights.y;
-    out = out * weights.x + v_values(v_codes(at, piece), at != ABSENT) * (v_factor(at) * weights.y);
+    out = out * weights.x + v_values(v_codes(at, piece), held(at)) * (v_factor(at) * weights.y);
   }
 
   let start = partial_start(batch, token, head, split);

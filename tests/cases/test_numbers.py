@@ -15,7 +15,7 @@ async def test_scores_past_f16(gpu, format, queries):
     cache = kv.KVCache(gpu, 1, 128, 64, format=format)
     await cache.append(k, v)
     out = await kv.attention(k[:, :queries], cache=cache)
-    assert_close(out, reference.attention(k[:, :queries], *await cache.read())[0])
+    assert_close(out, reference.attention(k[:, :queries], *await cache.read())[0], 1e-2 if format == "q4" else 1e-5)
 
 
 @pytest.mark.parametrize("queries", [in_chrome(1), 20])

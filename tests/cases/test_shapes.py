@@ -37,7 +37,7 @@ async def test_head_sizes_that_are_no_power_of_two(tuned, format, head_dim):
 
 @pytest.mark.parametrize(
     ("head_dim", "v_head_dim", "format"),
-    [(1, 1, "f16"), (3, 13, "q8"), in_chrome(96, 40, "q4"), (192, 128, "q8"), (256, 256, "f32"), (512, 512, "q4")],
+    [(1, 1, "f16"), (3, 13, "q8"), in_chrome(96, 40, "q4"), (192, 128, "q8"), (256, 256, "f32"), (512, 512, "q3")],
 )
 async def test_head_sizes_from_1_to_512_run_fused(gpu, head_dim, v_head_dim, format):
     await prefill_then_decode(Shadow(gpu, 1, head_dim, 40, v_head_dim=v_head_dim, format=format), 2)

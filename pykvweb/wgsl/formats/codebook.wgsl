@@ -1,34 +1,32 @@
-{# What the 4-bit formats share: the table of levels, and the packing of codes, low nibble first. #}
-{% macro lookup(side, format) %}
-// In workgroup memory, 16 levels lie in 16 banks: no two lookups conflict.
-var<workgroup> {{ side }}_levels: array<f32, 16>;
-
-fn {{ side }}_setup(thread: u32) {
-  if thread == 0u {
-    {{ side }}_levels = array({{ format.levels|map("f32")|join(", ") }});
-  }
-}
-
-fn {{ side }}_values(codes: u32, present: bool) -> mat2x4f {
-  return mat2x4f(
-  {% for i in range(8) %}
-    {{ side }}_levels[(codes >> {{ 4 * i }}u) & 15u],
-  {% endfor %}
-  );
+{# What the formats of 4 bits and fewer share: codes packed densely, the first channel in the lowest bits. #}
+{% macro loader(side, format) %}
+fn {{ side }}_load(row: u32, piece: u32) -> u32 {
+  {% if format.bits == 4 %}
+  return {{ side }}[row * {{ format.pieces }}u + piece];
+  {% else %}
+  // A piece may straddle two words. The bits above it are junk.
+  let bit = piece * {{ 8 * format.bits }}u;
+  let words = row * {{ format.code_bytes // 4 }}u + vec2u(bit, bit + {{ 8 * format.bits - 1 }}u) / 32u;
+  return ({{ side }}[words.x] >> (bit % 32u)) | ({{ side }}[words.y] << ((32u - bit) % 32u));
+  {% endif %}
 }
 {% endmacro %}
 
 {% macro packer(side, format) %}
-// A code is the number of boundaries strictly below the value.
-fn {{ side }}_store_codes(row: u32, x: vec4f, thread: u32) {
-  var codes = vec4u();
-  {% for boundary in format.boundaries %}
-  codes += vec4u(x > vec4f({{ boundary|f32 }}));
-  {% endfor %}
-  share(vec4f(f32(dot(codes, vec4u(1u, 0x10u, 0x100u, 0x1000u)))), thread);
-  if thread < {{ format.pieces }}u {
-    let word = u32(quads[2u * thread].x) | (u32(quads[2u * thread + 1u].x) << 16u);
-    atomicStore(&{{ side }}[row * {{ format.pieces }}u + thread], word);
+{% set quad_bits = 4 * format.bits %}
+fn {{ side }}_store_codes(row: u32, codes: vec4u, thread: u32) {
+  let packed = dot(codes, vec4u(1u) << (vec4u(0u, 1u, 2u, 3u) * {{ format.bits }}u));
+  share(vec4f(select(0.0, f32(packed), thread < {{ format.quads }}u)), thread);
+  if thread < {{ format.code_bytes // 4 }}u {
+    let first = 32u * thread / {{ quad_bits }}u;
+    let skipped = 32u * thread % {{ quad_bits }}u;
+    var word = u32(quads[first].x) >> skipped;
+    {% for i in range(1, 2 if format.bits == 4 else 4) %}
+    if {{ i * quad_bits }}u - skipped < 32u && first + {{ i }}u < QUADS {
+      word |= u32(quads[first + {{ i }}u].x) << ({{ i * quad_bits }}u - skipped);
+    }
+    {% endfor %}
+    atomicStore(&{{ side }}[row * {{ format.code_bytes // 4 }}u + thread], word);
   }
 }
 {% endmacro %}

@@ -1,4 +1,5 @@
 {% macro reader(side, format) %}
+fn {{ side }}_load(row: u32, piece: u32) -> vec4u { return {{ side }}[row * {{ format.pieces }}u + piece]; }
 fn {{ side }}_setup(thread: u32) {}
 fn {{ side }}_scale(row: u32) -> f32 { return 1.0; }
 fn {{ side }}_values(loaded: vec4u, present: bool) -> mat2x4f {

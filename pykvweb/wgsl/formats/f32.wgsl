@@ -1,8 +1,10 @@
 {# A format has two macros, each given the side ("k" or "v", also the binding's name) and the Python format.
-   reader defines SIDE_setup(thread), and SIDE_values(codes, present) and SIDE_scale(row), whose product is a piece.
+   reader defines SIDE_setup(thread) and SIDE_load(row, piece), and SIDE_values(codes, present) and SIDE_scale(row),
+   whose product is that piece.
    Codes that are not `present` may be any bits and must give finite values: a weight of 0 would not hide a NaN.
    writer defines SIDE_store(row, quad, thread), which every thread of the workgroup calls with its four channels. #}
 {% macro reader(side, format) %}
+fn {{ side }}_load(row: u32, piece: u32) -> mat2x4f { return {{ side }}[row * {{ format.pieces }}u + piece]; }
 fn {{ side }}_setup(thread: u32) {}
 fn {{ side }}_scale(row: u32) -> f32 { return 1.0; }
 fn {{ side }}_values(codes: mat2x4f, present: bool) -> mat2x4f {

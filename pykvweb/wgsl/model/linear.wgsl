@@ -17,11 +17,7 @@ var<workgroup> scratch: array<vec4f, {{ count }}u * (THREADS + 1u)>;
 {% endif %}
 
 {{ folds.fold("sum_lanes", "sum", count, lanes, 1, subgroup_min) }}
-// exp overflows for a very negative x, so it only ever sees -|x|.
-fn silu(x: vec2f) -> vec2f {
-  let e = exp(-abs(x));
-  return x * select(vec2f(1.0), e, x < vec2f()) / (1.0 + e);
-}
+{% include "model/silu.wgsl" %}
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, {{ folds.builtins() }}) {
@@ -35,24 +31,35 @@ fn main(@builtin(workgroup_id) group: vec3u, {{ folds.builtins() }}) {
   let starts = min(first_row + vec4u(0u, 1u, 2u, 3u), vec4u(params.block_rows - 1u)) * PIECES;
 
   var sums = array<vec4f, {{ count }}>();  // four rows for each token; then the tokens' sums of squares
-  for (var piece = thread % LANES; piece < PIECES; piece += LANES) {
+  for (var first = thread % LANES; first < PIECES; first += {{ unroll }}u * LANES) {
+    // All loads come first, so that their latencies overlap.
+    {% for u in range(unroll) %}
     {% for r in range(4) %}
-    let w{{ r }} = weight_piece({{ "up_weights" if r >= outputs else "weights" }}[starts[{{ r % outputs }}] + piece]);
+    let words{{ u }}_{{ r }} = {{ "up_weights" if r >= outputs else "weights" }}[starts[{{ r % outputs }}] + first + {{ u }}u * LANES];
     {% endfor %}
-    {% for half in range(2) %}
-    let by_column{{ half }} = transpose(mat4x4f(w0[{{ half }}], w1[{{ half }}], w2[{{ half }}], w3[{{ half }}]));
     {% endfor %}
-    {% if norm %}
-    let gains = norm_weights[piece];
-    {% endif %}
-    {% for t in range(tokens) %}
+    {% for u in range(unroll) %}
     {
-      var input = x[(group.z * params.x_tokens + min(first_token + {{ t }}u, real - 1u)) * PIECES + piece];
+      let piece = first + {{ u }}u * LANES;
+      {% for r in range(4) %}
+      let w{{ r }} = weight_piece(words{{ u }}_{{ r }});
+      {% endfor %}
+      {% for half in range(2) %}
+      let by_column{{ half }} = transpose(mat4x4f(w0[{{ half }}], w1[{{ half }}], w2[{{ half }}], w3[{{ half }}]));
+      {% endfor %}
       {% if norm %}
-      sums[{{ tokens + t // 4 }}][{{ t % 4 }}] += dot(input[0], input[0]) + dot(input[1], input[1]);
-      input = mat2x4f(input[0] * gains[0], input[1] * gains[1]);
+      let gains = norm_weights[piece];
       {% endif %}
-      sums[{{ t }}] += by_column0 * input[0] + by_column1 * input[1];
+      {% for t in range(tokens) %}
+      {
+        var input = x[(group.z * params.x_tokens + min(first_token + {{ t }}u, real - 1u)) * PIECES + piece];
+        {% if norm %}
+        sums[{{ tokens + t // 4 }}][{{ t % 4 }}] += dot(input[0], input[0]) + dot(input[1], input[1]);
+        input = mat2x4f(input[0] * gains[0], input[1] * gains[1]);
+        {% endif %}
+        sums[{{ t }}] += by_column0 * input[0] + by_column1 * input[1];
+      }
+      {% endfor %}
     }
     {% endfor %}
   }
@@ -65,7 +72,7 @@ fn main(@builtin(workgroup_id) group: vec3u, {{ folds.builtins() }}) {
     {% else %}
     let y = sums[{{ t }}];
     {% endif %}
-    let results = {{ "silu(y.xy) * y.zw" if gated else "y" }};
+    let results = {{ "silu(y).xy * y.zw" if gated else "y" }};
     let start = (group.z * params.out_tokens + first_token + {{ t }}u) * params.out_width + params.first_row + first_row;
     for (var r = 0u; r < {{ outputs }}u && first_row + r < params.block_rows; r++) {
       out[start + r] {{ "+=" if add else "=" }} results[r];

@@ -73,6 +73,6 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     }
     ids[batch] = best.token;
     history[batch * HISTORY + position % HISTORY] = best.token;
-    rows[batch] = Row(position, 1u, position + 1u, i32(position), 1u);
+    rows[batch] = Row(position, 1u, position + 1u, i32(position), 1u, rows[batch].exact_start);
   }
 }

@@ -1,6 +1,6 @@
-// Cosine and sine at the token's position. `angles` holds each pair's rate as a 64-bit fraction of a turn.
+// Cosine and sine at the token's position. The table holds each pair's rate as a 64-bit fraction of a turn.
 fn angle(token: u32, position: i32, pair: u32) -> vec2f {
-  let rate = angles[pair];
+  let rate = tables[ANGLES + pair];
   let turn = bitcast<u32>(position) * rate.x + bitcast<u32>(i32(f32(position) * f32(rate.y) * 0x1p-32f));
   // WGSL's sin and cos need only be right to 2^-11. Within an eighth of a turn, a short series is right to 2^-24.
   let quarter = (turn + 0x20000000u) >> 30u;

@@ -1,0 +1,67 @@
+"""q4 and q3: sign flips and a rotation, the best of six gains, and a scale that keeps <row, row>."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pykvweb.checks import Floats
+from pykvweb.formats.base import Bytes
+from pykvweb.formats.codebook import Codebook
+from pykvweb.formats.rotation import Rotation
+
+
+class Companded(Codebook):
+    """Levels are u + u|u| on an even grid of u: two multiply-adds a value where a Lloyd-Max table takes a lookup.
+
+    That costs 5% more squared error at 4 bits, and 1.5% at 3. The scale is a bfloat16: its rounding is lost in the
+    codes' own, and it neither overflows nor flushes to zero.
+    """
+
+    template = "formats/companded.wgsl"
+    scale_bytes = 2
+    guarded = True
+
+    step: ClassVar[float]  # of u; it has three bits at most, so that the kernels' products with it are exact
+    spread: ClassVar[float]  # the deviation of the Gaussian that the levels fit best
+
+    @property
+    def rotation(self) -> Rotation:
+        return Rotation(self.padded, flips=True)
+
+    @property
+    def magnitudes(self) -> tuple[float, ...]:
+        return tuple(u + u * u for u in ((i + 0.5) * self.step for i in range(1 << self.bits - 1)))
+
+    @property
+    def gains(self) -> list[float]:
+        """What a row of length 1 is multiplied by, in turn, to find its best codes."""
+        return [gain * self.spread * self.padded**0.5 for gain in (0.82, 0.89, 0.96, 1.03, 1.11, 1.2)]
+
+    def _quantize(self, values: Floats) -> tuple[NDArray[Any], NDArray[Any]]:
+        units, norms = self._unit(values)
+        tries = np.stack([self._nearest(units * np.float32(gain)) for gain in self.gains])
+        chosen = np.array(self.levels, np.float32)[tries]
+        overlaps = (chosen * units).sum(axis=-1, keepdims=True)
+        best = np.argmax(overlaps**2 / (chosen**2).sum(axis=-1, keepdims=True), axis=0, keepdims=True)
+        overlap = np.take_along_axis(overlaps, best, axis=0)[0]
+        scales = np.divide(norms, overlap, out=np.zeros_like(norms), where=overlap > 0)
+        halves = ((scales.view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
+        return self._pack(np.take_along_axis(tries, best, axis=0)[0]), halves
+
+    def _dequantize(self, codes: Bytes, scales: Bytes) -> Floats:
+        return self._unpack(codes) * (scales.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+
+
+class Q4(Companded):
+    name = "q4"
+    bits = 4
+    step = 3 / 32
+    spread = 0.47
+
+
+class Q3(Companded):
+    name = "q3"
+    bits = 3
+    step = 5 / 32
+    spread = 0.385

@@ -1,0 +1,166 @@
+"""What each cache format costs a model on a text, against an f16 cache."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pykvweb import checks
+from pykvweb.errors import InputError
+from pykvweb.llm import Model
+from pykvweb.llm.caches import ModelFormat, cache_specs
+from pykvweb.measure import generation, retrieval
+from pykvweb.measure.scorer import Scorer, TokenScores
+from pykvweb.planner.storage import value_bits
+from pykvweb.recipe import ceil_div
+
+DEFAULT_FORMATS = ("f16", "q8", "q4", "q3", "ort-q4")
+LARGE_KL = 0.05  # nats a token: about 5% of perplexity
+_RUNS = 32  # neighbouring tokens are not independent, so errors come from the means of this many runs of them
+
+
+@dataclass(frozen=True)
+class Quality:
+    """One format's result. Each `_se` is a standard error, and shares are from 0 to 1."""
+
+    format: ModelFormat
+    bits_per_value: float
+    tokens: int  # that were scored
+    perplexity: float
+    perplexity_se: float
+    perplexity_change: float  # as a share of the f16 cache's perplexity, paired token by token
+    perplexity_change_se: float
+    kl: float
+    kl_se: float
+    top1: float
+    top1_se: float
+    large_loss: bool
+    retrieval: float | None = None
+    retrieval_se: float | None = None
+    retrieval_by_depth: list[float] | None = None
+    retrieval_trials: int = 0
+    loops: float | None = None
+    loops_se: float | None = None
+    early_stops: float | None = None
+    early_stops_se: float | None = None
+    prompts: int = 0
+
+
+def mean_and_error(values: Sequence[float] | NDArray[np.generic], runs: int = _RUNS) -> tuple[float, float]:
+    flat = np.asarray(values, np.float64).ravel()
+    means = [run.mean() for run in np.array_split(flat, min(runs, len(flat)))]
+    return float(flat.mean()), float(np.std(means) / math.sqrt(max(len(means) - 1, 1)))
+
+
+async def evaluate(
+    llm: Model,
+    text: str,
+    formats: Sequence[ModelFormat] = DEFAULT_FORMATS,
+    *,
+    context: int = 1024,
+    chunks: int = 6,
+    batch: int = 1,
+    retrieval_trials: int = 0,
+    prompts: int = 0,
+    progress: Callable[[str], None] = lambda note: None,
+) -> list[Quality]:
+    """Score the second half of the text's first `chunks` runs of `context` tokens, `batch` of them at a time.
+
+    `retrieval_trials` adds the retrieval test, and `prompts` the free-generation test. docs/quality.md has the methods.
+    """
+    if not isinstance(llm, Model) or not isinstance(text, str):
+        raise InputError("evaluate takes a model from kv.load, and a text as a str")
+    if isinstance(formats, str) or not isinstance(formats, Sequence) or not formats:
+        raise InputError(f"formats is {formats!r}; it must be a list, such as ['q8', 'q4']")
+    context, chunks = checks.integer("context", context, 4), checks.integer("chunks", chunks)
+    haystacks = ceil_div(checks.integer("retrieval_trials", retrieval_trials, 0, 100_000), len(retrieval.SUBJECTS))
+    prompts = checks.integer("prompts", prompts, 0, len(generation.PROMPTS))
+    bits = [value_bits(cache_specs(llm.config, format, context)) for format in formats]
+    start = llm.encode("")
+    rows = _cut(llm, text, start, context, max(chunks, haystacks))
+    stacks = [
+        retrieval.plant(rows[i % len(rows)], start, lambda part: llm.encode(part)[len(start) :], i)
+        for i in range(haystacks)
+    ]
+    rows = rows[:chunks]
+    batch = min(checks.integer("batch", batch), max(len(rows), haystacks))
+
+    others = [format for format in formats if format != "f16"]
+    places = [0 if format == "f16" else 1 + others.index(format) for format in formats]
+    progress("preparing the caches")
+    with await Scorer.build(llm, others, context, batch) as scorer:
+        parts = []
+        for at in range(0, len(rows), batch):
+            parts.append(await scorer.score(rows[at : at + batch], context // 2))
+            progress(f"chunk {min(at + batch, len(rows))} of {len(rows)}")
+        results = [
+            _summary(format, size, [part[place] for part in parts], [part[0] for part in parts])
+            for format, size, place in zip(formats, bits, places, strict=True)
+        ]
+        if stacks:
+            found = await _recall(scorer, stacks, batch, progress)
+            results = [_with_recall(result, found[place]) for result, place in zip(results, places, strict=True)]
+    if prompts:
+        results = [await _with_answers(result, llm, prompts, context, progress) for result in results]
+    return results
+
+
+def _cut(llm: Model, text: str, start: list[int], context: int, most: int) -> list[list[int]]:
+    """Up to `most` whole chunks. Each opens with the tokenizer's start token, if it has one."""
+    if not text.strip():
+        raise InputError("the text is empty; give one with at least as many tokens as the context")
+    size = context - len(start)
+    characters = 8 * size * most
+    # Only as much of a long text is tokenized as the chunks need.
+    while len(ids := llm.encode(text[:characters])[len(start) :]) <= size * most and characters < len(text):
+        characters *= 2
+    if len(ids) < size:
+        raise InputError(f"the text has {len(ids)} tokens, fewer than the context of {context}; use a shorter context")
+    return [start + ids[i * size : (i + 1) * size] for i in range(min(len(ids) // size, most))]
+
+
+def _summary(format: ModelFormat, bits: float, own: list[TokenScores], f16: list[TokenScores]) -> Quality:
+    loss, kl, top = (np.concatenate([getattr(part, name) for part in own]) for name in ("loss", "kl", "top"))
+    f16_loss, f16_top = (np.concatenate([getattr(part, name) for part in f16]) for name in ("loss", "top"))
+    (nats, nats_se), (extra, extra_se) = mean_and_error(loss), mean_and_error(loss - f16_loss)
+    perplexity, (divergence, divergence_se) = float(np.exp(nats)), mean_and_error(kl)
+    return Quality(
+        *(format, bits, loss.size, perplexity, perplexity * nats_se, math.expm1(extra), math.exp(extra) * extra_se),
+        *(max(divergence, 0.0), divergence_se, *mean_and_error(top == f16_top), divergence > LARGE_KL),
+    )
+
+
+async def _recall(
+    scorer: Scorer, stacks: list[retrieval.Haystack], batch: int, progress: Callable[[str], None]
+) -> NDArray[np.bool_]:
+    """[sessions, haystacks, depths]"""
+    first = min(answer.start for stack in stacks for answer in stack.answers)
+    found: list[list[list[bool]]] = [[] for _ in scorer.sessions]
+    for at in range(0, len(stacks), batch):
+        group = stacks[at : at + batch]
+        for answers, scores in zip(found, await scorer.score([stack.ids for stack in group], first), strict=True):
+            answers += [stack.recalled(top, first) for stack, top in zip(group, scores.top, strict=True)]
+        progress(f"retrieval: text {at + len(group)} of {len(stacks)}")
+    return np.array(found)
+
+
+def _with_recall(result: Quality, found: NDArray[np.bool_]) -> Quality:
+    share, error = mean_and_error(found, found.size)
+    by_depth = found.mean(axis=0).tolist()
+    return replace(
+        result, retrieval=share, retrieval_se=error, retrieval_by_depth=by_depth, retrieval_trials=found.size
+    )
+
+
+async def _with_answers(
+    result: Quality, llm: Model, prompts: int, context: int, progress: Callable[[str], None]
+) -> Quality:
+    def done(count: int) -> None:
+        progress(f"generation: {result.format}, prompt {count} of {prompts}")
+
+    answers = await generation.answers(llm, result.format, prompts, context, done)
+    loops, loops_se = mean_and_error([generation.loops(answer) for answer in answers], prompts)
+    early, early_se = mean_and_error([len(answer) < generation.EARLY for answer in answers], prompts)
+    return replace(result, loops=loops, loops_se=loops_se, early_stops=early, early_stops_se=early_se, prompts=prompts)

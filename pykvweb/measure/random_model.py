@@ -1,0 +1,64 @@
+"""A Llama with random f16 weights, for timing. Every layer has the same ones, so that they are made once."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pykvweb.device import Device
+from pykvweb.llm.llama import Llama
+from pykvweb.llm.weights import Weights
+
+SMOLLM2_1_7B = Llama(
+    vocab_size=49152,
+    hidden_size=2048,
+    intermediate_size=8192,
+    num_hidden_layers=24,
+    num_attention_heads=32,
+    num_key_value_heads=32,
+    head_dim=64,
+    max_position_embeddings=1 << 17,
+    rms_norm_eps=1e-5,
+    rope_theta=130000.0,
+    tie_word_embeddings=True,
+)
+# For software adapters, where the run only shows that the benchmark works.
+TINY = replace(
+    SMOLLM2_1_7B,
+    vocab_size=512,
+    hidden_size=128,
+    intermediate_size=256,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    num_key_value_heads=2,
+)
+
+Matrices = dict[str, NDArray[np.float16]]
+
+
+def random_matrices(family: Llama) -> Matrices:
+    """By stack name. Norm weights are ones, and are not among them."""
+    # A prime count of values, so that no two rows are the same.
+    noise = (np.random.default_rng(0).standard_normal(1_000_003, np.float32) / family.hidden_size**0.5 / 2).astype("f2")
+    made: Matrices = {}
+    named: Matrices = {}
+    for name, stack in family.stacks().items():
+        if stack.columns is not None:
+            kind = name.rpartition(".")[2]
+            if kind not in made:
+                made[kind] = np.resize(np.roll(noise, 99_991 * len(made)), (stack.rows, stack.columns))
+            named[name] = made[kind]
+    return named
+
+
+async def upload(device: Device, family: Llama, matrices: Matrices) -> Weights:
+    weights = Weights(device, family.stacks())
+    with weights.closed_on_error():
+        for name, stack in weights.stacks.items():
+            if stack.columns is None:
+                weights.add_vector(name, np.ones(stack.rows, np.float32))
+                continue
+            for block in weights.add_matrix(name, "F16", stack.rows, stack.columns).blocks:
+                weights.write(block.buffer, matrices[name][block.first_row : block.first_row + block.rows])
+            await device.check()
+    return weights

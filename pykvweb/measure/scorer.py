@@ -1,0 +1,86 @@
+"""Runs the same tokens through caches of several formats, and reduces their logits on the GPU."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pykvweb.closing import Closing
+from pykvweb.errors import ModelError
+from pykvweb.llm import Model
+from pykvweb.llm.caches import ModelFormat
+from pykvweb.llm.session import NOT_FINITE, Session
+from pykvweb.program import Program
+from pykvweb.recipe import Recipe, dispatch, reads, writes
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    """For each scored token, [rows, tokens]."""
+
+    loss: NDArray[np.float64]  # nats
+    kl: NDArray[np.float64]  # from the f16 cache's prediction, in nats
+    top: NDArray[np.float64]  # the token that was thought likeliest in its place
+
+
+class Scorer(Closing):
+    """The first of its sessions has an f16 cache, and is the baseline."""
+
+    def __init__(self) -> None:
+        self.sessions: list[Session] = []
+        self._programs: list[tuple[Program, Program]] = []  # each session's head, and its comparison
+        self._step = 0
+        self._owned = ExitStack()
+
+    def close(self) -> None:
+        self._owned.close()
+
+    @classmethod
+    async def build(cls, llm: Model, formats: Sequence[ModelFormat], context: int, batch: int) -> Self:
+        scorer = cls()
+        own = scorer._owned.enter_context
+        with scorer.closed_on_error():
+            for format in ("f16", *formats):
+                scorer.sessions.append(own(await llm.open_session(format, context, batch, context)))
+            scorer._step = step = min(session.logit_tokens for session in scorer.sessions)
+            uses = {name: reads(name) for name in ("logits", "baseline")}
+            uses |= {"rows": reads("rows", "Row"), "targets": reads("targets", "u32")}
+            uses["results"] = writes("results", "vec4f")
+            params = {"tokens": step, "vocab": llm.config.vocab_size, "context": context}
+            comparison = dispatch("model/compare.wgsl", (step, batch, 1), uses, params)
+            recipe = Recipe({"targets": 4 * batch * context, "results": 16 * batch * context}, (comparison,))
+            # One buffer for the baseline's logits, and one that the other formats take in turn.
+            heads: list[Program] = []
+            for session in scorer.sessions:
+                heads.append(own(await session.build_head(step, heads[1].named if len(heads) > 1 else {})))
+                lent = {"rows": session.prefill.named["rows"], "baseline": heads[0].named["logits"]}
+                lent["logits"] = heads[min(len(heads) - 1, 1)].named["logits"]
+                scorer._programs.append((heads[-1], own(await Program.build(llm.device, recipe, lent))))
+        return scorer
+
+    async def score(self, rows: Sequence[Sequence[int]], first: int) -> list[TokenScores]:
+        """From empty caches, each format's scores for the tokens from `first` on. Rows have one length."""
+        batch, context = self.sessions[0].batch, self.sessions[0].capacity
+        length = len(rows[0])
+        padded = [*rows, *[[]] * (batch - len(rows))]
+        targets = np.zeros((batch, context), np.uint32)
+        targets[: len(rows), : length - 1] = np.array(rows)[:, 1:]
+        for session, (_, comparison) in zip(self.sessions, self._programs, strict=True):
+            comparison.write("targets", targets)
+            session.set_lengths([0] * batch)
+            await session.feed([row[: first - 1] for row in padded])
+        for start in range(first - 1, length - 1, self._step):
+            for session, programs in zip(self.sessions, self._programs, strict=True):
+                await session.feed([row[start : min(start + self._step, length - 1)] for row in padded])
+                for program in programs:
+                    program.run()
+        scores = []
+        for _, comparison in self._programs:
+            results = (await comparison.read("results", (batch, context, 4)))[: len(rows), first - 1 : length - 1]
+            if not np.isfinite(results).all():
+                raise ModelError(NOT_FINITE)
+            scores.append(TokenScores(*results.astype(np.float64).transpose(2, 0, 1)[:3]))
+        return scores

@@ -1,0 +1,56 @@
+{# For merge.wgsl: attention over a query's exact keys, in sets of four. The first set is the first tokens. #}
+const SETS = (FIRST + LAST) / 4u;
+const LANES = {{ 8 if teams > 1 else 4 }}u;  // share each set's products
+
+var<workgroup> products: array<vec4f, SETS * LANES>;
+
+fn set_keys(row: Row, token: u32, index: u32) -> vec4u {
+  return select(exact_from(row, vec4u(token)).x + 4u * index - FIRST, 0u, index == 0u) + vec4u(0u, 1u, 2u, 3u);
+}
+
+{% for side in "kv" %}
+// A key that is not there reads a slot that may hold anything.
+fn {{ side }}_exact(batch: u32, kv_head: u32, keys: vec4u, quad: u32) -> mat4x4f {
+  var all = mat4x4f({% for i in range(4) %}{{ side }}_end({{ side }}_end_at(batch, kv_head, keys[{{ i }}], quad)), {% endfor %});
+  if is_spilled(rows[batch], keys.x) {
+    {% for i in range(4) %}
+    let spilled{{ i }} = queries[{{ side }}_spill_at(batch, kv_head, keys[{{ i }}], quad)];
+    all[{{ i }}] = select(all[{{ i }}], spilled{{ i }}, is_spilled(rows[batch], keys[{{ i }}]));
+    {% endfor %}
+  }
+  return all;
+}
+
+{% endfor %}
+fn attend_ends(batch: u32, token: u32, head: u32, thread: u32) -> Partial {
+  let row = rows[batch];
+  let kv_head = head / GROUP;
+  for (var item = thread; item < SETS * LANES; item += TEAMS * QUADS) {
+    let keys = set_keys(row, token, item / LANES);
+    var sums = vec4f();
+    for (var i = 0u; i < (K_QUADS + LANES - 1u) / LANES; i++) {
+      let quad = min(i * LANES + item % LANES, K_QUADS - 1u);
+      let part = queries[query_start(batch, token, head) + quad] * k_exact(batch, kv_head, keys, quad);
+      sums += select(vec4f(), part, i * LANES + item % LANES < K_QUADS);
+    }
+    products[item] = sums;
+  }
+  workgroupBarrier();
+
+  var all = Partial(vec4f(), FLOOR, 0.0);
+  for (var index = thread / QUADS; index < SETS; index += TEAMS) {
+    let keys = set_keys(row, token, index);
+    let values = v_exact(batch, kv_head, keys, thread % QUADS);
+    var raw = vec4f();
+    for (var lane = 0u; lane < LANES; lane++) {
+      raw += products[index * LANES + lane];
+    }
+    let visible = in_window(row, vec4u(token), keys) & (keys < vec4u(row.kv_len));
+    let scores = adjust(raw, visible, batch, vec4u(token), vec4u(head), keys);
+    let peak = max(max(max(scores.x, scores.y), max(scores.z, scores.w)), FLOOR);
+    let weights = exp(scores - peak);
+    let seen = mat4x4f({% for i in range(4) %}select(vec4f(), values[{{ i }}], visible[{{ i }}]), {% endfor %});
+    all = join(all, Partial(seen * weights, peak, weights.x + weights.y + weights.z + weights.w));
+  }
+  return all;
+}

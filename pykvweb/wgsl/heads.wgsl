@@ -1,0 +1,15 @@
+{# The shape of a layer. With exact ends, a prepared query has one more quad, for its shift. #}
+{% include "row.wgsl" %}
+
+const Q_HEADS = {{ q_heads }}u;
+const KV_HEADS = {{ kv_heads }}u;
+const GROUP = Q_HEADS / KV_HEADS;
+const K_PIECES = {{ k_format.pieces }}u;
+const V_PIECES = {{ v_format.pieces }}u;
+const K_QUADS = 2u * K_PIECES;
+const V_QUADS = 2u * V_PIECES;
+const QUERY_QUADS = K_QUADS{{ " + 1u" if ends }};
+
+fn query_start(batch: u32, token: u32, head: u32) -> u32 {
+  return ((batch * params.tokens + token) * Q_HEADS + head) * QUERY_QUADS;
+}

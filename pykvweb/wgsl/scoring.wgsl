@@ -1,0 +1,50 @@
+{# From a product to a score: which keys a query sees, softcap and bias. #}
+{% include "scores.wgsl" %}
+
+// One unsigned comparison tests both ends of the window.
+fn in_window(row: Row, token: vec4u, key: vec4u) -> vec4<bool> {
+  return bitcast<u32>(row.q_start) + params.ahead + token - key <= vec4u(params.ahead + params.behind);
+}
+
+{% if ends %}
+// From here on, a query sees keys exactly. merge.wgsl attends to those, and to the first ones.
+fn exact_from(row: Row, token: vec4u) -> vec4u {
+  return vec4u(max(row.q_start + vec4i(token) - {{ ends.last - 1 }}, vec4i(max(row.exact_start, {{ ends.first }}))));
+}
+
+// Stored keys have their mean taken out. This is the query times that mean, which follows the query.
+fn shift(batch: u32, token: u32, head: u32) -> f32 {
+  return queries[query_start(batch, token, head) + K_QUADS].x;
+}
+{% endif %}
+
+{% if softcap %}
+// tanh is NaN past 44 on some GPUs, and loose near 0 on others.
+fn soft_cap(scores: vec4f) -> vec4f {
+  let x = clamp(scores / params.softcap, vec4f(-10.0), vec4f(10.0));
+  let xx = x * x;
+  let series = x + x * xx * (-1.0 / 3.0 + xx * (2.0 / 15.0 + xx * (-17.0 / 315.0 + xx * (62.0 / 2835.0))));
+  return params.softcap * select(1.0 - 2.0 / (exp(2.0 * x) + 1.0), series, xx < vec4f(0.09));
+}
+{% else %}
+fn soft_cap(scores: vec4f) -> vec4f { return scores; }
+{% endif %}
+
+// Softcap, then bias, then the mask, for four (token, head, key) triples.
+fn adjust(raw: vec4f, visible: vec4<bool>, batch: u32, token: vec4u, head: vec4u, key: vec4u) -> vec4f {
+  {% if softcap and ends %}
+  // Without a softcap the shift is the same for every score of a query, and merge.wgsl adds it once.
+  var scores = soft_cap(raw + vec4f({% for i in range(4) %}shift(batch, token[{{ i }}], head[{{ i }}]), {% endfor %}));
+  {% else %}
+  var scores = soft_cap(raw);
+  {% endif %}
+  {% if bias %}
+  let index = batch * params.bias_batch + head * params.bias_head + token * params.bias_token + key * params.bias_key;
+  let at = select(vec4u(), index, visible);
+  let bits = vec4u(bias[at.x], bias[at.y], bias[at.z], bias[at.w]);
+  let masked = bits == vec4u(0xff800000u);
+  let added = max(scores + bitcast<vec4f>(select(bits, vec4u(), masked)), vec4f(FLOOR));
+  scores = select(added, vec4f(MASKED), masked);
+  {% endif %}
+  return select(vec4f(MASKED), scores, visible);
+}
