@@ -75,7 +75,7 @@ class Graph:
     def node(self, op: str, inputs: Sequence[str], outputs: Sequence[str] = (), **attributes: int | float) -> str:
         """`op` may start with its domain. Gives the first output, which is named here if none is given."""
         domain, _, op = op.rpartition(".")
-        outputs = outputs or [f"value{len(self._fields)}"]
+        outputs = outputs or [f"node{len(self._fields)}"]
         names = [*((1, name) for name in inputs), *((2, name) for name in outputs)]
         settings = [(5, _attribute(name, value)) for name, value in attributes.items()]
         self._fields.append((1, _message(*names, (4, op), *settings, (7, domain))))

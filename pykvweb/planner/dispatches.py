@@ -100,7 +100,6 @@ class Run:
             "first_split": segment.index * self.splits,
             "all_splits": len(self.segments) * self.splits,
             "tiles": tiles,
-            # The bits of 2^23. Were they a constant, masking a code and setting them would take two instructions.
             "two_23": 0x4B000000,
         }
         constants["scattered"] = len(self.segments) > 1 and not spec.layout.in_order
@@ -108,7 +107,6 @@ class Run:
 
         if route.tile:
             constants |= {"tile": route.tile, "subgroups": route.subgroups}
-            constants["subgroup_min"] = self.sizer.caps.subgroup_min
             yield dispatch(route.tile.template, grid, uses | k | v | partials, params, **constants)
             return
         params["keys"] = self.sizer.kv_len

@@ -1,6 +1,5 @@
 """The ordered table of attention kernels. Each route picks its tile from the device's limits, or says why not."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -22,8 +21,6 @@ class DecodeTile:
     k_lanes: int
     lane_pieces: int
     v_pieces: int
-    k_loads: int = 16  # that a thread has in flight
-    v_loads: int = 8
     threads: int = THREADS
 
     template = "decode.wgsl"
@@ -38,12 +35,9 @@ class DecodeTile:
         return max(next_power_of_two(self.v_pieces), self.k_lanes // self.keys)
 
     @property
-    def k_batch(self) -> int:
-        return math.gcd(self.lane_pieces, self.k_loads // self.keys)
-
-    @property
-    def v_batch(self) -> int:
-        return min(self.keys * self.v_lanes // self.k_lanes, self.v_loads)
+    def values(self) -> int:
+        """For each thread in a step, as it makes weighted sums."""
+        return self.keys * self.v_lanes // self.k_lanes
 
     @property
     def workgroup_bytes(self) -> int:
@@ -57,7 +51,7 @@ class PrefillTile:
     bands: int  # of 32 (token, head) pairs
     keys: int
     slab: int  # pieces of Q and K in workgroup memory at once
-    unroll: int = 1
+    unroll: int  # keys in one turn of the weighted sum's loop
 
     template = "prefill.wgsl"
 
@@ -103,28 +97,28 @@ def _decode(name: str, subgroups: bool, spec: CacheSpec, group: int, q_len: int,
         return f"{q_len} queries in {group} heads fill a prefill tile better"
     if subgroups and sets > 1:
         return f"{group} query heads make several sets, whose maxima a subgroup would mix"
-    k_lanes = max(next_power_of_two(spec.k_format.pieces) // 4, 4)
+    k_lanes = max(next_power_of_two(max(spec.k_format.pieces, spec.v_format.pieces)) // 4, 4)
     lane_pieces = ceil_div(spec.k_format.pieces, k_lanes)
     tile = DecodeTile(sets, ceil_div(group, sets), 4, k_lanes, lane_pieces, spec.v_format.pieces)
     if (threads := sets * max(k_lanes, tile.v_lanes)) > THREADS:
         return f"{group} query heads of this size need {threads} threads for a key, and a workgroup has {THREADS}"
-    if _TABLE_BYTES + tile.workgroup_bytes > caps.workgroup_bytes:
+    # Four keys in f32 would not fit the registers.
+    if _TABLE_BYTES + tile.workgroup_bytes > caps.workgroup_bytes or 32 in (spec.k_format.bits, spec.v_format.bits):
         tile = replace(tile, keys=2)
-    return Route(name, tile, subgroups, group, tile.step, 512)
+    return Route(name, tile, subgroups, group, tile.step, 256)
 
 
 def _prefill(name: str, subgroups: bool, spec: CacheSpec, group: int, q_len: int, caps: Caps) -> Route | str:
     # A thread's scores and outputs share its registers: wide values leave room for fewer of each.
     narrow = spec.v_head_dim <= 128
-    tile = PrefillTile(bands=2 if narrow else 1, keys=128 if narrow and not caps.software else 64, slab=2)
+    tile = PrefillTile(bands=2 if narrow else 1, keys=128 if narrow and not caps.software else 64, slab=2, unroll=1 if caps.software else 4)
     return Route(name, tile, subgroups, tile.rows, 128, 256)
 
 
 _FUSED: tuple[tuple[str, bool, Callable[[str, bool, CacheSpec, int, int, Caps], Route | str]], ...] = (
     ("decode-subgroup", True, _decode),
     ("decode-baseline", False, _decode),
-    ("prefill-subgroup", True, _prefill),
-    ("prefill-baseline", False, _prefill),
+    ("prefill", False, _prefill),
 )
 _UNFUSED = Route("unfused", None, False, 1, 256, 1024)
 

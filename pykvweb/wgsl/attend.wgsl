@@ -11,6 +11,17 @@ fn held(row: u32) -> bool {
   return {{ "row != ABSENT" if scattered else "true" }};
 }
 
+// The bits of 2^23, for formats that set codes into its mantissa. A mask and these bits go in one instruction only if
+// they are in a register, so the compiler must believe that they differ from thread to thread.
+var<private> two_23: u32;
+
+fn setup(thread: u32) {
+  two_23 = max(params.two_23, thread);
+  {% for side in "kv" if side in bound %}
+  {{ side }}_setup(thread);
+  {% endfor %}
+}
+
 {% for side, format, code in (("k", k_format, k_code), ("v", v_format, v_code)) if side in bound %}
 {{ code.reader(side, format) }}
 // Loads have no branch around them, which would make each wait for the last. A piece past the row's end repeats

@@ -1,10 +1,12 @@
 // Attention for a single query token. One workgroup owns one split of one kv head's keys, for every query head
 // that shares them, so each K and V row leaves memory once. A slice of the threads takes each set of up to four
 // heads. In a step, {{ tile.k_lanes }} lanes share a key's products; then one thread makes its weights; then {{ tile.v_lanes }} lanes share its
-// value. No softmax is done twice and few registers are held, so other workgroups hide the loads.
+// value. Loads run half a step ahead: the next keys' during the weighted sum, the next values' during the products.
 // Workgroup memory: {{ tile.workgroup_bytes }} bytes.
 {% set heads = range(tile.heads) %}
 {% set keys = range(tile.keys) %}
+{% set pieces = range(tile.lane_pieces) %}
+{% set values = range(tile.values) %}
 {% include "attend.wgsl" %}
 
 const THREADS = {{ tile.threads }}u;
@@ -25,7 +27,7 @@ var<workgroup> channels: array<vec4f, SETS * K_LANES * QUERY_PITCH>;
 var<workgroup> dots: array<vec4f, K_LANES * DOT_PITCH>;
 var<workgroup> weights: array<vec4f, SETS * STEP>;
 var<workgroup> highs: array<atomic<i32>, 4u * SETS>;
-var<workgroup> key_rows: array<u32, STEP>;
+var<workgroup> key_rows: array<u32, STEP>;  // of the next step
 
 // Between a float's bits and an integer in the same order, either way.
 fn ordered(bits: vec4i) -> vec4i {
@@ -46,6 +48,29 @@ fn set_heads(kv_head: u32, index: u32) -> vec4u {
   return kv_head * GROUP + min(index * {{ tile.heads }}u + vec4u(0u, 1u, 2u, 3u), vec4u(GROUP - 1u));
 }
 
+// For each channel of a quad, the heads' values.
+fn query_quads(batch: u32, token: u32, heads: vec4u, quad: u32) -> mat4x4f {
+  let at = min(quad, K_QUADS - 1u);
+  let by_head = mat4x4f({% for h in range(4) %}queries[query_start(batch, token, heads[{{ h }}]) + at], {% endfor %});
+  return transpose(by_head) * f32(quad < K_QUADS);
+}
+
+{% macro load_keys(declare) %}
+  {% for t in keys %}
+  let k_row{{ t }} = key_rows[{{ t }}u * K_TEAMS + local / K_LANES];
+  {% endfor %}
+  {% for p in pieces %}
+  {% for t in keys %}
+  {{ declare }}k{{ t }}_{{ p }} = k_codes(k_row{{ t }}, {{ p }}u * K_LANES + local % K_LANES);
+  {% endfor %}
+  {% endfor %}
+{% endmacro %}
+{% macro load_values(declare) %}
+  {% for t in values %}
+  {{ declare }}v_row{{ t }} = key_rows[{{ t }}u * V_TEAMS + local / V_LANES];
+  {{ declare }}v{{ t }} = v_codes(v_row{{ t }}, local % V_LANES);
+  {% endfor %}
+{% endmacro %}
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
   let kv_head = group.x % KV_HEADS;
@@ -56,67 +81,69 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   let local = thread % SLICE;
   let heads = set_heads(kv_head, slice);
 
-  for (var item = thread; item < SETS * K_LANES * LANE_PIECES * 2u; item += THREADS) {
-    let quad = item % (K_LANES * LANE_PIECES * 2u);
-    let index = item / (K_LANES * LANE_PIECES * 2u);
-    let owners = set_heads(kv_head, index);
-    var by_head = mat4x4f();
-    if quad < K_QUADS {
-      by_head = mat4x4f({% for h in range(4) %}queries[query_start(batch, token, owners[{{ h }}]) + quad], {% endfor %});
-    }
-    let to = (index * K_LANES + quad / 2u % K_LANES) * QUERY_PITCH + quad / 2u / K_LANES * 8u + quad % 2u * 4u;
-    {% for i in range(4) %}
-    channels[to + {{ i }}u] = transpose(by_head)[{{ i }}];
+  // These loads need no lengths, so they go out before any are waited for.
+  const SET_QUADS = 2u * K_LANES * LANE_PIECES;
+  {% set staged = range((2 * tile.sets * tile.k_lanes * tile.lane_pieces + tile.threads - 1) // tile.threads) %}
+  {% for i in staged %}
+  let item{{ i }} = min(thread + {{ i }}u * THREADS, SETS * SET_QUADS - 1u);
+  let query{{ i }} = query_quads(batch, token, set_heads(kv_head, item{{ i }} / SET_QUADS), item{{ i }} % SET_QUADS);
+  {% endfor %}
+  let span = split_span(batch, token, token, split, STEP);
+  {% for i in staged %}
+  if thread + {{ i }}u * THREADS < SETS * SET_QUADS {
+    let piece = item{{ i }} % SET_QUADS / 2u;
+    let to = (item{{ i }} / SET_QUADS * K_LANES + piece % K_LANES) * QUERY_PITCH + piece / K_LANES * 8u + item{{ i }} % 2u * 4u;
+    {% for c in range(4) %}
+    channels[to + {{ c }}u] = query{{ i }}[{{ c }}];
     {% endfor %}
+  }
+  {% endfor %}
+  if token >= rows[batch].q_new {
+    return;
+  }
+  if span.x == span.y {
+    if local < {{ tile.heads }}u && slice * {{ tile.heads }}u + local < GROUP {
+      partials[partial_start(batch, token, heads[local], split) + V_QUADS] = vec4f(FLOOR, 0.0, 0.0, 0.0);
+    }
+    return;
   }
   if thread < 4u * SETS {
     atomicStore(&highs[thread], ordered(bitcast<vec4i>(vec4f(FLOOR))).x);
   }
-  k_setup(thread);
-  v_setup(thread);
-  if token >= rows[batch].q_new {
-    return;
-  }
-  let span = split_span(batch, token, token, split, STEP);
-  if span.x == span.y {
-    for (var head = thread; head < GROUP; head += THREADS) {
-      partials[partial_start(batch, token, kv_head * GROUP + head, split) + V_QUADS] = vec4f(FLOOR, 0.0, 0.0, 0.0);
-    }
-    return;
+  setup(thread);
+  var own_row = key_row(batch, kv_head, span.x + local % STEP, span.y);
+  if thread < STEP {
+    key_rows[thread] = own_row;
   }
   workgroupBarrier();
-
+{{ load_keys("var ") }}
+{{ load_values("var ") }}
   {% for h in heads %}
   var out{{ h }} = mat2x4f();
   {% endfor %}
   var peaks = vec4f(FLOOR);
   var totals = vec4f();
-  for (var first = span.x; first < span.y; first += STEP) {
-    let key = first + local % STEP;
-    let own_row = key_row(batch, kv_head, key, span.y);
+
+  let steps = (span.y - span.x + STEP - 1u) / STEP;
+  for (var step = 0u; step < steps; step++) {
+    let key = span.x + step * STEP + local % STEP;
+    let visible = local < STEP && key < span.y && held(own_row);
     let factors = vec2f(k_factor(own_row), v_factor(own_row));
+    own_row = key_row(batch, kv_head, key + STEP, span.y);
     {% for t in keys %}
-    let row{{ t }} = key_row(batch, kv_head, first + {{ t }}u * K_TEAMS + local / K_LANES, span.y);
     var dot{{ t }} = vec4f();
     {% endfor %}
-    for (var round = 0u; round < LANE_PIECES; round += {{ tile.k_batch }}u) {
-      {% for p in range(tile.k_batch) %}
+    {% for p in pieces %}
+    {% for half in range(2) %}
+    {
+      let at = (slice * K_LANES + local % K_LANES) * QUERY_PITCH + {{ 8 * p + 4 * half }}u;
+      let q = mat4x4f(channels[at], channels[at + 1u], channels[at + 2u], channels[at + 3u]);
       {% for t in keys %}
-      let k{{ t }}_{{ p }} = k_codes(row{{ t }}, (round + {{ p }}u) * K_LANES + local % K_LANES);
-      {% endfor %}
-      {% endfor %}
-      {% for p in range(tile.k_batch) %}
-      {% for half in range(2) %}
-      {
-        let at = (slice * K_LANES + local % K_LANES) * QUERY_PITCH + 8u * round + {{ 8 * p + 4 * half }}u;
-        let q = mat4x4f(channels[at], channels[at + 1u], channels[at + 2u], channels[at + 3u]);
-        {% for t in keys %}
-        dot{{ t }} = add_product(dot{{ t }}, q, k_values(k{{ t }}_{{ p }}, true)[{{ half }}]);
-        {% endfor %}
-      }
-      {% endfor %}
+      dot{{ t }} = add_product(dot{{ t }}, q, k_values(k{{ t }}_{{ p }}, true)[{{ half }}]);  // an absent key's score is replaced
       {% endfor %}
     }
+    {% endfor %}
+    {% endfor %}
     {% for t in keys %}
     dots[local % K_LANES * DOT_PITCH + slice * STEP + {{ t }}u * K_TEAMS + local / K_LANES] = real(dot{{ t }});
     {% endfor %}
@@ -126,17 +153,17 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     for (var lane = 0u; lane < K_LANES; lane++) {
       raw += dots[lane * DOT_PITCH + slice * STEP + local % STEP];
     }
-    let visible = local < STEP && key < span.y && held(own_row);
     let scores = adjust(raw * factors.x, vec4(visible), batch, vec4u(token), heads, vec4u(key));
+    let ranks = ordered(bitcast<vec4i>(scores));
     {% if subgroups %}
     // One thread of each subgroup then raises the maximum, where all of them would queue for it.
-    let raises = (scores > peaks) & (scores == subgroupMax(scores));
+    let raises = (scores > peaks) & (ranks == subgroupMax(ranks));
     {% else %}
     let raises = scores > peaks;
     {% endif %}
     {% for h in heads %}
     if raises[{{ h }}] {
-      atomicMax(&highs[4u * slice + {{ h }}u], ordered(bitcast<vec4i>(scores))[{{ h }}]);
+      atomicMax(&highs[4u * slice + {{ h }}u], ranks[{{ h }}]);
     }
     {% endfor %}
     if thread < STEP {
@@ -144,6 +171,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     }
     workgroupBarrier();
 
+  {{ load_keys("")|indent(2) }}
     let high = bitcast<vec4f>(ordered(vec4i({% for h in range(4) %}atomicLoad(&highs[4u * slice + {{ h }}u]), {% endfor %})));
     let fades = exp(peaks - high);
     let shares = exp(scores - high);
@@ -157,21 +185,16 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     {% endfor %}
     workgroupBarrier();
 
-    for (var round = 0u; round < STEP; round += {{ tile.v_batch }}u * V_TEAMS) {
-      {% for t in range(tile.v_batch) %}
-      let v_row{{ t }} = key_rows[round + {{ t }}u * V_TEAMS + local / V_LANES];
-      let v{{ t }} = v_codes(v_row{{ t }}, local % V_LANES);
-      {% endfor %}
-      {% for t in range(tile.v_batch) %}
-      {
-        let value = v_values(v{{ t }}, held(v_row{{ t }}));
-        let share = weights[slice * STEP + round + {{ t }}u * V_TEAMS + local / V_LANES];
-        {% for h in heads %}
-        out{{ h }} += value * share[{{ h }}];
-        {% endfor %}
-      }
+    {% for t in values %}
+    {
+      let value = v_values(v{{ t }}, held(v_row{{ t }}));
+      let share = weights[slice * STEP + {{ t }}u * V_TEAMS + local / V_LANES];
+      {% for h in heads %}
+      out{{ h }} += value * share[{{ h }}];
       {% endfor %}
     }
+    {% endfor %}
+  {{ load_values("")|indent(2) }}
   }
 
   // The teams' sums meet in `dots`, as many vectors at a time as it holds, and the totals in `weights`.
@@ -186,7 +209,11 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   }
   {% endif %}
   workgroupBarrier();
-  for (var item = local; item < {{ parts|length }}u * V_LANES; item += SLICE) {
+  for (var round = 0u; round < ({{ parts|length }}u * V_LANES + SLICE - 1u) / SLICE; round++) {
+    let item = round * SLICE + local;
+    if item >= {{ parts|length }}u * V_LANES {
+      continue;
+    }
     var sum = vec4f();
     for (var team = 0u; team < V_TEAMS; team++) {
       sum += dots[item / V_LANES * THREADS + slice * SLICE + team * V_LANES + item % V_LANES];
@@ -201,8 +228,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   const RUNS = min(STEP, 8u);
   if local < RUNS {
     var sum = vec4f();
-    for (var i = 0u; i < STEP; i += RUNS) {
-      sum += weights[slice * STEP + i + local];
+    for (var i = 0u; i < STEP / RUNS; i++) {
+      sum += weights[slice * STEP + i * RUNS + local];
     }
     weights[slice * STEP + local] = sum;
   }

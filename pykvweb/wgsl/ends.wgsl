@@ -11,6 +11,13 @@ fn half_quad(words: vec2u) -> vec4f {
   return vec4f(unpack2x16float(words.x), unpack2x16float(words.y));
 }
 
+// The means and the scales of a quad of K's channels, or V's.
+fn calibration_of(kv_head: u32, is_value: bool, quad: u32) -> mat2x4f {
+  let quads = select(K_QUADS, V_QUADS, is_value);
+  let at = kv_head * 4u * TOKEN_QUADS + select(0u, 4u * K_QUADS, is_value) + 2u * min(quad, quads - 1u);
+  return mat2x4f(select(vec4f(), float_quad(at), quad < quads), float_quad(at + 2u * quads));
+}
+
 fn end_start(batch: u32, kv_head: u32, position: u32) -> u32 {
   let slot = select(FIRST + position % LAST, position, position < FIRST);
   return KV_HEADS * 4u * TOKEN_QUADS + ((batch * KV_HEADS + kv_head) * (FIRST + LAST) + slot) * {{ ends.token_bytes // 8 }}u;
@@ -28,13 +35,6 @@ fn is_spilled(row: Row, position: u32) -> bool {
 }
 
 {% for side, format, quads_before, units_before in (("k", ends.k, 0, 0), ("v", ends.v, ends.k.quads, ends.k.code_bytes // 8)) %}
-// The channels' means, and their scales.
-fn {{ side }}_calibration(kv_head: u32, thread: u32) -> mat2x4f {
-  let at = kv_head * 4u * TOKEN_QUADS + {{ 4 * quads_before }}u + 2u * min(thread, {{ format.quads - 1 }}u);
-  let inside = thread < {{ format.quads }}u;
-  return mat2x4f(select(vec4f(), float_quad(at), inside), float_quad(at + {{ 2 * format.quads }}u));
-}
-
 fn {{ side }}_end_at(batch: u32, kv_head: u32, position: u32, quad: u32) -> u32 {
   return end_start(batch, kv_head, position) + {{ units_before }}u + quad * {{ format.bits // 16 }}u;
 }

@@ -1,6 +1,7 @@
 {# For merge.wgsl: attention over a query's exact keys, in sets of four. The first set is the first tokens. #}
+{% set lanes = 16 if teams > 1 else 6 %}
 const SETS = (FIRST + LAST) / 4u;
-const LANES = {{ 8 if teams > 1 else 4 }}u;  // share each set's products
+const LANES = {{ lanes }}u;  // share each set's products
 
 var<workgroup> products: array<vec4f, SETS * LANES>;
 
@@ -25,22 +26,40 @@ fn {{ side }}_exact(batch: u32, kv_head: u32, keys: vec4u, quad: u32) -> mat4x4f
 fn attend_ends(batch: u32, token: u32, head: u32, thread: u32) -> Partial {
   let row = rows[batch];
   let kv_head = head / GROUP;
-  for (var item = thread; item < SETS * LANES; item += TEAMS * QUADS) {
+  // With a team for each set, its values are loaded beside the keys.
+  var values = v_exact(batch, kv_head, set_keys(row, token, min(thread / QUADS, SETS - 1u)), thread % QUADS);
+  for (var round = 0u; round < (SETS * LANES + THREADS - 1u) / THREADS; round++) {
+    let item = round * THREADS + thread;
+    if item >= SETS * LANES {
+      continue;
+    }
     let keys = set_keys(row, token, item / LANES);
     var sums = vec4f();
-    for (var i = 0u; i < (K_QUADS + LANES - 1u) / LANES; i++) {
-      let quad = min(i * LANES + item % LANES, K_QUADS - 1u);
-      let part = queries[query_start(batch, token, head) + quad] * k_exact(batch, kv_head, keys, quad);
-      sums += select(vec4f(), part, i * LANES + item % LANES < K_QUADS);
+    {% set run = 2 if k_format.quads > lanes else 1 %}
+    for (var i = 0u; i < (K_QUADS + {{ run }}u * LANES - 1u) / ({{ run }}u * LANES); i++) {
+      {% for j in range(run) %}
+      let quad{{ j }} = (i * {{ run }}u + {{ j }}u) * LANES + item % LANES;
+      let query{{ j }} = queries[query_start(batch, token, head) + min(quad{{ j }}, K_QUADS - 1u)];
+      let keys{{ j }} = k_exact(batch, kv_head, keys, min(quad{{ j }}, K_QUADS - 1u));
+      {% endfor %}
+      {% for j in range(run) %}
+      sums += select(vec4f(), query{{ j }} * keys{{ j }}, quad{{ j }} < K_QUADS);
+      {% endfor %}
     }
     products[item] = sums;
   }
   workgroupBarrier();
 
   var all = Partial(vec4f(), FLOOR, 0.0);
-  for (var index = thread / QUADS; index < SETS; index += TEAMS) {
+  for (var round = 0u; round < (SETS + TEAMS - 1u) / TEAMS; round++) {
+    let index = round * TEAMS + thread / QUADS;
+    if index >= SETS {
+      continue;
+    }
     let keys = set_keys(row, token, index);
-    let values = v_exact(batch, kv_head, keys, thread % QUADS);
+    if round > 0u {
+      values = v_exact(batch, kv_head, keys, thread % QUADS);
+    }
     var raw = vec4f();
     for (var lane = 0u; lane < LANES; lane++) {
       raw += products[index * LANES + lane];

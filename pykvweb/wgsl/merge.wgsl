@@ -9,6 +9,7 @@
 const V_HEAD_DIM = {{ v_format.dim }}u;
 const QUADS = V_QUADS;
 const TEAMS = {{ teams }}u;
+const THREADS = TEAMS * QUADS;
 
 {% include "quads.wgsl" %}
 
@@ -19,7 +20,7 @@ struct Partial {
   total: f32,
 }
 
-var<workgroup> by_team: array<Partial, TEAMS * QUADS>;
+var<workgroup> by_team: array<Partial, THREADS>;
 
 fn join(a: Partial, b: Partial) -> Partial {
   let peak = max(a.peak, b.peak);
@@ -27,6 +28,19 @@ fn join(a: Partial, b: Partial) -> Partial {
   return Partial(a.values * fades.x + b.values * fades.y, peak, a.total * fades.x + b.total * fades.y);
 }
 
+{# One maximum for all, so that no exponential waits for another. #}
+{% macro joined(count) %}
+  var peak = FLOOR;
+  {% for i in range(count) %}
+  peak = max(peak, part{{ i }}.peak);
+  {% endfor %}
+  var sum = Partial(vec4f(), peak, 0.0);
+  {% for i in range(count) %}
+  let fade{{ i }} = exp(part{{ i }}.peak - peak);
+  sum = Partial(sum.values + part{{ i }}.values * fade{{ i }}, peak, sum.total + part{{ i }}.total * fade{{ i }});
+  {% endfor %}
+  return sum;
+{% endmacro %}
 // A split with no keys writes no values, so what lies there is stale.
 fn load(query: u32, split: u32, quad: u32) -> Partial {
   let start = (query * params.splits + min(split, params.splits - 1u)) * (QUADS + 1u);
@@ -34,40 +48,52 @@ fn load(query: u32, split: u32, quad: u32) -> Partial {
   return Partial(select(partials[start + quad], vec4f(), sums.y == 0.0), sums.x, sums.y);
 }
 
+// Several loads at a time, so that their latencies overlap.
+{% set depth = 4 if teams > 1 else 1 %}
+const ROUND = {{ depth }}u * TEAMS;
+fn load_round(query: u32, first: u32, thread: u32) -> Partial {
+  {% for i in range(depth) %}
+  let part{{ i }} = load(query, first + {{ i }}u * TEAMS + thread / QUADS, thread % QUADS);
+  {% endfor %}
+{{ joined(depth) }}}
+
+fn join_teams(own: Partial, thread: u32) -> Partial {
+  by_team[thread] = own;
+  workgroupBarrier();
+  {% for i in range(teams) %}
+  let part{{ i }} = by_team[{{ i }}u * QUADS + thread % QUADS];
+  {% endfor %}
+{{ joined(teams) }}}
+
 {% if ends %}
 {% include "ends.wgsl" %}
 {% include "ends_attend.wgsl" %}
 
 {% endif %}
-@compute @workgroup_size(TEAMS * QUADS)
+@compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
   let query = (group.z * params.tokens + group.y) * Q_HEADS + group.x;
-  var all = Partial(vec4f(), FLOOR, 0.0);
-  var keys_total = 0.0;  // the sum of weights, less the sink's
+  // These loads need no lengths, so they go out before any are waited for.
   {% if ends %}
-  let calibration = v_calibration(group.x / GROUP, thread);
+  let calibration = calibration_of(group.x / GROUP, true, thread);
+  let shifted = shift(group.z, group.y, group.x);
   {% endif %}
-  if group.y < rows[group.z].q_new {
-    // Four loads at a time, so that their latencies overlap.
-    for (var split = thread / QUADS; split < params.splits; split += 4u * TEAMS) {
-      {% for i in range(4) %}
-      let part{{ i }} = load(query, split + {{ i }}u * TEAMS, thread % QUADS);
-      {% endfor %}
-      all = join(all, join(join(part0, part1), join(part2, part3)));
-    }
+  let real = group.y < rows[group.z].q_new;
+  var all = load_round(query, 0u, thread);
+  all = Partial(select(vec4f(), all.values, real), all.peak, select(0.0, all.total, real));
+  var keys_total = 0.0;  // the sum of weights, less the sink's
+  if real {
     {% if ends %}
     all = join(all, attend_ends(group.z, group.y, group.x, thread));
     {% endif %}
-    {% if teams > 1 %}
-    by_team[thread] = all;
-    workgroupBarrier();
-    all = by_team[thread % QUADS];
-    for (var team = 1u; team < TEAMS; team++) {
-      all = join(all, by_team[team * QUADS + thread % QUADS]);
+    for (var first = ROUND; first < params.splits; first += ROUND) {
+      all = join(all, load_round(query, first, thread));
     }
+    {% if teams > 1 %}
+    all = join_teams(all, thread);
     {% endif %}
     {% if ends and not softcap %}
-    all.peak = max(all.peak + shift(group.z, group.y, group.x), FLOOR);
+    all.peak = max(all.peak + shifted, FLOOR);
     {% endif %}
     keys_total = all.total;
     {% if sinks %}

@@ -1,8 +1,8 @@
 // Attention for many query tokens. One workgroup owns {{ tile.rows }} (token, head) pairs that share a kv head, and
 // walks one split of its keys in tiles of {{ tile.keys }}; tiles that the mask hides whole are never visited. Both
 // products are register-tiled over thin slabs of Q, K, weights and V, which take turns in the same
-// {{ tile.scratch * 16 }} bytes of workgroup memory.
-{% import "lanes/subgroup.wgsl" if subgroups else "lanes/workgroup.wgsl" as lanes %}
+// {{ tile.scratch * 16 }} bytes of workgroup memory. Rows exchange maxima once a tile, too seldom for subgroups to pay.
+{% import "lanes/workgroup.wgsl" as lanes %}
 {% set bands = range(tile.bands) %}
 {% set keys = range(tile.keys // 16) %}
 {% set columns = range((v_format.quads + 15) // 16) %}
@@ -23,17 +23,15 @@ const V_SLAB = LANES * WEIGHT_STRIDE;
 
 var<workgroup> scratch: array<vec4f, {{ tile.scratch }}>;
 
-{{ lanes.fold("max_lanes", "max", tile.bands, 16, 2, subgroup_min) }}
-{% import "lanes/workgroup.wgsl" as workgroup %}
-{{ workgroup.fold("sum_lanes", "sum", tile.bands, 16, 2) }}
+{{ lanes.fold("max_lanes", "max", tile.bands, 16, 2) }}
+{{ lanes.fold("sum_lanes", "sum", tile.bands, 16, 2) }}
 // Four rows' scores for one key, as a chain of multiply-adds.
 fn add_product(scores: vec4f, q: mat4x4f, key: vec4f) -> vec4f {
   return scores + q[0] * key.x + q[1] * key.y + q[2] * key.z + q[3] * key.w;
 }
 
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3u, {{ lanes.builtins() }}) {
-{{ lanes.enter() }}
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
   let kv_head = group.x % KV_HEADS;
   let split = group.x / KV_HEADS;
   let batch = group.z;
@@ -45,8 +43,7 @@ fn main(@builtin(workgroup_id) group: vec3u, {{ lanes.builtins() }}) {
   }
   let last_row = min(first_row + ROWS, row.q_new * GROUP) - 1u;
   let span = split_span(batch, first_row / GROUP, last_row / GROUP, split, KEYS);
-  k_setup(thread);
-  v_setup(thread);
+  setup(thread);
 
   // Neighbouring threads differ in team, and the next in lane: then each wide read of a slab serves two at once.
   let lane = thread / 2u % LANES;
@@ -137,7 +134,7 @@ fn main(@builtin(workgroup_id) group: vec3u, {{ lanes.builtins() }}) {
       {% endfor %}
     }
     {% endfor %}
-    highs = max_lanes(highs, thread, subgroup_size);
+    highs = max_lanes(highs, thread, 0u);
     {% for b in bands %}
     {
       let fade = exp(peaks[{{ b }}] - highs[{{ b }}]);
@@ -173,10 +170,10 @@ fn main(@builtin(workgroup_id) group: vec3u, {{ lanes.builtins() }}) {
         scratch[V_SLAB + 2u * (thread + {{ 128 * loop.index0 }}u) + 1u] = value{{ c }}[1];
         {% endfor %}
         workgroupBarrier();
-        for (var run = 0u; run < LANES; run += {{ tile.unroll }}u) {
+        for (var run = 0u; run < LANES / {{ tile.unroll }}u; run++) {
           {% for u in range(tile.unroll) %}
           {
-            let key = run + {{ u }}u;
+            let key = run * {{ tile.unroll }}u + {{ u }}u;
             {% for c in panel %}
             let quad{{ c }} = scratch[V_SLAB + key * 2u * PIECES + {{ 16 * loop.index0 }}u + lane];
             {% endfor %}

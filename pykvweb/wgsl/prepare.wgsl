@@ -38,8 +38,8 @@ fn fetch(start: u32, size: u32, thread: u32) -> vec4f {
 }
 
 // Queries and keys take the same steps, so that their products are kept.
-fn query_or_key(token: u32, head: u32, position: i32, thread: u32) -> vec4f {
-  var x = fetch(token * TOKEN_VALUES + head * HEAD_DIM, HEAD_DIM, thread);
+fn query_or_key(given: vec4f, token: u32, head: u32, position: i32, thread: u32) -> vec4f {
+  var x = given;
   {% if qk_norm %}
   // The larger of the two is divided out, so that no square overflows.
   let parts = vec2f(row_norm(x, thread) * {{ (k_format.dim ** -0.5)|f32 }}, sqrt(params.norm_eps));
@@ -60,14 +60,19 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   let batch = group.z;
   let row = rows[batch];
   let token = batch * params.tokens + group.y;
+  // These loads need no lengths, so they go out before any are waited for.
+  let kv_head = select((head - Q_HEADS) % KV_HEADS, head / max(GROUP, 1u), head < Q_HEADS);
+  let is_value = head >= Q_HEADS + KV_HEADS;
+  let offset = select(head * HEAD_DIM, (Q_HEADS + KV_HEADS) * HEAD_DIM + kv_head * V_HEAD_DIM, is_value);
+  let given = fetch(token * TOKEN_VALUES + offset, select(HEAD_DIM, V_HEAD_DIM, is_value), thread);
+  {% if ends %}
+  let calibration = calibration_of(kv_head, is_value, thread);
+  {% endif %}
   {% if q_heads %}
   if head < Q_HEADS {
     if group.y < row.q_new {
       let start = query_start(batch, group.y, head);
-      {% if ends %}
-      let calibration = k_calibration(head / GROUP, thread);
-      {% endif %}
-      var query = query_or_key(token, head, row.q_start + i32(group.y), thread) * params.scale;
+      var query = query_or_key(given, token, head, row.q_start + i32(group.y), thread) * params.scale;
       {% if ends %}
       let shift = row_sum(vec4f(dot(query, calibration[0]), 0.0, 0.0, 0.0), thread);
       if thread == 0u {
@@ -87,22 +92,14 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   if group.y >= row.kv_new {
     return;
   }
-  let kv_head = (head - Q_HEADS) % KV_HEADS;
   let position = row.kv_start + group.y;
   let index = row_index(batch, kv_head, position);
   if index == ABSENT {
     return;
   }
   {% for side in "kv" %}
-  if head {{ "<" if side == "k" else ">=" }} Q_HEADS + KV_HEADS {
-    {% if ends %}
-    let calibration = {{ side }}_calibration(kv_head, thread);
-    {% endif %}
-    {% if side == "k" %}
-    var x = query_or_key(token, head, i32(position), thread);
-    {% else %}
-    var x = fetch(token * TOKEN_VALUES + (Q_HEADS + KV_HEADS) * HEAD_DIM + kv_head * V_HEAD_DIM, V_HEAD_DIM, thread);
-    {% endif %}
+  if {{ "!" if side == "k" }}is_value {
+    var x = {{ "query_or_key(given, token, head, i32(position), thread)" if side == "k" else "given" }};
     {% if ends %}
     x = {{ side }}_rotate((x - calibration[0]) / calibration[1], thread);
     {{ side }}_keep(batch, kv_head, position, x, thread);

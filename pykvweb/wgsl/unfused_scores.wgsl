@@ -14,7 +14,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   if token >= row.q_new {
     return;
   }
-  k_setup(thread);
+  setup(thread);
   workgroupBarrier();
   let query = (batch * params.tokens + token) * Q_HEADS + head;
   {% if stage %}

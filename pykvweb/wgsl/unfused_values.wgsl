@@ -12,7 +12,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) pi
   if token >= rows[batch].q_new {
     return;
   }
-  v_setup(piece);
+  setup(piece);
   workgroupBarrier();
   let first_score = ((batch * params.tokens + token) * Q_HEADS + head) * params.keys;
   let span = split_span(batch, token, token, split, 1u);

@@ -71,12 +71,12 @@ async def test_no_subgroup_size_is_assumed(tuned, head_dim, queries):
     np.testing.assert_allclose(out[0, -1], (keys - 1) / 2, rtol=1e-5)
 
 
-@pytest.mark.parametrize("layout", [kv.Contiguous(), in_chrome(kv.Paged(7)), kv.Ring(150)], ids=repr)
+@pytest.mark.parametrize("layout", [kv.Contiguous(), in_chrome(kv.Paged(7)), kv.Ring(180)], ids=repr)
 async def test_a_cache_spreads_over_several_bindings(gpu, layout):
-    gpu.caps = replace(gpu.caps, binding_bytes=16384)
-    shadow = Shadow(gpu, 2, 64, 200, batch=2, format=("q8", "q4"), layout=layout)
+    gpu.caps = replace(gpu.caps, binding_bytes=28672)
+    shadow = Shadow(gpu, 2, 64, 240, batch=2, format=("q8", "q4"), layout=layout)
     assert len(shadow.cache.state.store.segments) >= 3
-    await prefill_then_decode(shadow, 2, (130, 1, 60, 1), rope=kv.Rope())
+    await prefill_then_decode(shadow, 2, (170, 1, 60, 1), rope=kv.Rope())
     await shadow.check_contents([LOSS["q8"], LOSS["q4"]])
 
 

@@ -14,7 +14,7 @@ fn {{ side }}_levels(codes: u32) -> vec4f {
   const PLACES = vec4u({% for i in range(4) %}{{ 2 ** (4 + i * bits) }}u, {% endfor %});
   const STEPS = {{ format.step|f32 }} / vec4f(PLACES);
   const MIDDLES = 0x1p23f * STEPS + {{ (format.step * (2 ** bits - 1) / 2)|f32 }};
-  let u = bitcast<vec4f>((vec4u(codes) & ({{ 2 ** bits - 1 }}u * PLACES)) | vec4u(params.two_23)) * STEPS - MIDDLES;
+  let u = bitcast<vec4f>((vec4u(codes) & ({{ 2 ** bits - 1 }}u * PLACES)) | vec4u(two_23)) * STEPS - MIDDLES;
   return u + u * abs(u);
 }
 
