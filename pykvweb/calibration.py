@@ -11,7 +11,6 @@ from pykvweb.planner import CacheSpec
 Doubles = NDArray[np.float64]
 
 MIN_TOKENS = 8
-V_POWER = 1.0
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ class Sample:
         q_size = _level(q_square.reshape(spec.kv_heads, -1, spec.head_dim).mean(axis=1))
         # Noise is even across the stored channels. This scale makes the least of it reach the scores.
         k_scale = np.sqrt(_level(k_square - k_mean**2) / q_size)
-        v_scale = _level(self.v.square - self.v.mean**2) ** V_POWER
+        v_scale = _level(self.v.square - self.v.mean**2)
         table = neutral_table(spec)
         sides = (spec.k_format, (k_mean, k_scale)), (spec.v_format, (self.v.mean, v_scale))
         for (mean, scale), (format, found) in zip(split_table(table, spec), sides, strict=True):

@@ -12,9 +12,9 @@ from pykvweb.formats.rotation import Rotation
 
 
 class Companded(Codebook):
-    """Levels are u + u|u| on an even grid of u: two multiply-adds a value where a Lloyd-Max table takes a lookup.
+    """Levels are u + u|u| on an even grid of u: three instructions a value where a Lloyd-Max table takes a lookup.
 
-    That costs 5% more squared error at 4 bits, and 1.5% at 3. The scale is a bfloat16: its rounding is lost in the
+    That costs 6% more squared error at 4 bits, and 2% at 3. The scale is a bfloat16: its rounding is lost in the
     codes' own, and it neither overflows nor flushes to zero.
     """
 
@@ -22,7 +22,7 @@ class Companded(Codebook):
     scale_bytes = 2
     guarded = True
 
-    step: ClassVar[float]  # of u; it has three bits at most, so that the kernels' products with it are exact
+    step = 1 / 8  # of u: a power of two, so that the kernels put it in a float's exponent
     spread: ClassVar[float]  # the deviation of the Gaussian that the levels fit best
 
     @property
@@ -56,12 +56,10 @@ class Companded(Codebook):
 class Q4(Companded):
     name = "q4"
     bits = 4
-    step = 3 / 32
-    spread = 0.47
+    spread = 0.7
 
 
 class Q3(Companded):
     name = "q3"
     bits = 3
-    step = 5 / 32
-    spread = 0.385
+    spread = 0.286

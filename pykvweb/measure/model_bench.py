@@ -30,6 +30,10 @@ async def bench_model(device: Device, settings: Settings, note: Callable[[str], 
     peer = await open_peer(device, settings)
     note("making random weights")
     matrices = random_matrices(family)
+    if peer:
+        from pykvweb.measure.peer_model import as_columns, time_model
+
+        peer_weights = as_columns(peer, matrices)
     rows = []
     with await upload(device, family, matrices) as weights:
         for format in settings.formats:
@@ -39,11 +43,9 @@ async def bench_model(device: Device, settings: Settings, note: Callable[[str], 
                 row = {"length": length, "format": format, "first_token_seconds": cold}
                 row |= await _rates(family, weights, format, length, steps)
                 if peer:
-                    from pykvweb.measure.peer_model import time_model
-
                     bits = peer_bits(FORMATS[format](family.head_dim))
                     _, logits = await _first_token(family, weights, peer.format(bits))
-                    timed = await time_model(peer, family, matrices, bits, length, steps, (_CHECK_IDS, logits))
+                    timed = await time_model(peer, family, peer_weights, bits, length, steps, (_CHECK_IDS, logits))
                     row["peer"] = {"bits": bits, **timed}
                     if "tokens_per_second" in timed:
                         row["speedup"] = row["tokens_per_second"] / timed["tokens_per_second"]

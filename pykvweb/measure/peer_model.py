@@ -16,7 +16,10 @@ from pykvweb.measure.random_model import Matrices
 from pykvweb.rope import angle_table
 
 
-def _graph(peer: Peer, family: Llama, matrices: Matrices, capacity: int, bits: int) -> Graph:
+Check = tuple[Sequence[int], Floats]
+
+
+def _graph(peer: Peer, family: Llama, weights: dict[str, Any], capacity: int, bits: int) -> Graph:
     """One decode step. Weights are inputs, as initializers would have to pass through its 4 GiB heap."""
     graph, size = Graph(peer.dtype.name), family.head_dim
     width = (4 + size * bits // 8) // peer.dtype.itemsize if bits else size
@@ -27,13 +30,13 @@ def _graph(peer: Peer, family: Llama, matrices: Matrices, capacity: int, bits: i
     ones = graph.input("ones", family.hidden_size)
 
     def linear(x: str, name: str, *outputs: str) -> str:
-        return graph.node("MatMul", [x, graph.input(f"{name}.T", *matrices[name].T.shape)], outputs)
+        return graph.node("MatMul", [x, graph.input(f"{name}.T", *weights[f"{name}.T"].shape)], outputs)
 
     def add_and_norm(x: str, change: str, name: str) -> tuple[str, str]:
         op, outputs = "com.microsoft.SkipSimplifiedLayerNormalization", [f"{name}.normed", "", "", name]
         return name, graph.node(op, [x, change, ones], outputs, epsilon=family.rms_norm_eps)
 
-    x = graph.node("Gather", [graph.input("embed", *matrices["embed"].shape), graph.input("ids", 1, 1, kind="int32")])
+    x = graph.node("Gather", [graph.input("embed", *weights["embed"].shape), graph.input("ids", 1, 1, kind="int32")])
     normed = graph.node("SimplifiedLayerNormalization", [x, ones], epsilon=family.rms_norm_eps)
     for i in range(family.num_hidden_layers):
         cache = (1, family.num_key_value_heads, capacity, width)
@@ -53,28 +56,24 @@ async def _step(session: PeerSession, token: int, position: int, steps: int = 1)
     return await session.read("logits")
 
 
+def as_columns(peer: Peer, matrices: Matrices) -> dict[str, Any]:
+    """The graph's weight inputs: MatMul takes each matrix transposed."""
+    distinct = {id(matrix): matrix for matrix in matrices.values()}
+    turned = {key: np.ascontiguousarray(matrix.T, peer.dtype) for key, matrix in distinct.items()}
+    return {f"{name}.T": turned[id(matrix)] for name, matrix in matrices.items()} | {"embed": matrices["embed"]}
+
+
 async def time_model(
-    peer: Peer,
-    family: Llama,
-    matrices: Matrices,
-    bits: int,
-    length: int,
-    steps: int,
-    check: tuple[Sequence[int], Floats],
+    peer: Peer, family: Llama, weights: dict[str, Any], bits: int, length: int, steps: int, check: Check
 ) -> dict[str, Any]:
     """Its decode rate at this length, with no sampling. First, after the tokens of `check`, it must give its logits."""
     capacity = length + 1
     try:
-        async with peer.session(_graph(peer, family, matrices, capacity, bits), bits, capture=True) as session:
+        async with peer.session(_graph(peer, family, weights, capacity, bits), bits, capture=True) as session:
             angles = angle_table(family.frequencies, np.arange(capacity, dtype=np.int64))
             small: dict[str, Any] = {"cos": angles[..., 0], "sin": angles[..., 1], "ones": np.ones(family.hidden_size)}
-            for name, array in (small | {"embed": matrices["embed"]}).items():
+            for name, array in (small | weights).items():
                 session.write(name, array.astype(peer.dtype, copy=False))
-            transposed: dict[int, Any] = {}
-            for name, matrix in matrices.items():
-                if id(matrix) not in transposed:
-                    transposed[id(matrix)] = np.ascontiguousarray(matrix.T, peer.dtype)
-                session.write(f"{name}.T", transposed[id(matrix)])
             for position, token in enumerate(check[0]):
                 logits = await _step(session, token, position)
             error = reference.relative_error(logits.ravel(), check[1])

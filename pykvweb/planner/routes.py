@@ -99,19 +99,22 @@ def _decode(name: str, subgroups: bool, spec: CacheSpec, group: int, q_len: int,
         return f"{group} query heads make several sets, whose maxima a subgroup would mix"
     k_lanes = max(next_power_of_two(max(spec.k_format.pieces, spec.v_format.pieces)) // 4, 4)
     lane_pieces = ceil_div(spec.k_format.pieces, k_lanes)
-    tile = DecodeTile(sets, ceil_div(group, sets), 4, k_lanes, lane_pieces, spec.v_format.pieces)
+    tile = DecodeTile(sets, ceil_div(group, sets), 2, k_lanes, lane_pieces, spec.v_format.pieces)
     if (threads := sets * max(k_lanes, tile.v_lanes)) > THREADS:
         return f"{group} query heads of this size need {threads} threads for a key, and a workgroup has {THREADS}"
-    # Four keys in f32 would not fit the registers.
-    if _TABLE_BYTES + tile.workgroup_bytes > caps.workgroup_bytes or 32 in (spec.k_format.bits, spec.v_format.bits):
-        tile = replace(tile, keys=2)
-    return Route(name, tile, subgroups, group, tile.step, 256)
+    # Narrow codes put few bytes in flight, so it takes more workgroups to keep memory busy.
+    return Route(name, tile, subgroups, group, max(tile.step, 64), 256 if spec.k_format.bits >= 16 else 512)
 
 
 def _prefill(name: str, subgroups: bool, spec: CacheSpec, group: int, q_len: int, caps: Caps) -> Route | str:
     # A thread's scores and outputs share its registers: wide values leave room for fewer of each.
     narrow = spec.v_head_dim <= 128
-    tile = PrefillTile(bands=2 if narrow else 1, keys=128 if narrow and not caps.software else 64, slab=2, unroll=1 if caps.software else 4)
+    tile = PrefillTile(
+        bands=2 if narrow else 1,
+        keys=128 if narrow and not caps.software else 64,
+        slab=2,
+        unroll=1 if caps.software else 16,
+    )
     return Route(name, tile, subgroups, tile.rows, 128, 256)
 
 

@@ -1,5 +1,6 @@
 {% if directive %}
 enable subgroups;
+diagnostic(off, subgroup_uniformity);
 
 {% endif %}
 {% include kernel.template %}

@@ -9,12 +9,12 @@ fn {{ side }}_scale(row: u32) -> f32 {
   return bitcast<f32>((pair >> (row % 2u * 16u)) << 16u);
 }
 
-// Four codes that start at bit 4. Each stays where it is in the mantissa of 2^23, and one exact multiply-add gives u.
+// Four codes that start at bit 4. Each stays where it is, under the exponent that makes its unit one step.
 fn {{ side }}_levels(codes: u32) -> vec4f {
-  const PLACES = vec4u({% for i in range(4) %}{{ 2 ** (4 + i * bits) }}u, {% endfor %});
-  const STEPS = {{ format.step|f32 }} / vec4f(PLACES);
-  const MIDDLES = 0x1p23f * STEPS + {{ (format.step * (2 ** bits - 1) / 2)|f32 }};
-  let u = bitcast<vec4f>((vec4u(codes) & ({{ 2 ** bits - 1 }}u * PLACES)) | vec4u(two_23)) * STEPS - MIDDLES;
+  const PLACES = vec4u(4u) + {{ bits }}u * vec4u(0u, 1u, 2u, 3u);
+  const MIDDLES = {{ format.step|f32 }} * (vec4f(vec4u(1u << 23u) >> PLACES) + {{ ((2 ** bits - 1) / 2)|f32 }});
+  let exponents = two_23 - ((PLACES + countTrailingZeros({{ (1 / format.step)|int }}u)) << vec4u(23u));
+  let u = bitcast<vec4f>((vec4u(codes) & (vec4u({{ 2 ** bits - 1 }}u) << PLACES)) | exponents) - MIDDLES;
   return u + u * abs(u);
 }
 

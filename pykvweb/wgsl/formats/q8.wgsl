@@ -7,11 +7,11 @@ fn {{ side }}_scale(row: u32) -> f32 {
   return bitcast<f32>({{ side }}[word / 2u][word % 2u]);
 }
 
-// Converting an integer to a float is slow. A byte set into the mantissa of 2^23 is a float already.
+// Converting an integer to a float is slow. A byte set into the mantissa of 2^23 or 2^15 counts in ones already.
 fn {{ side }}_bytes(word: u32) -> vec4f {
   let bytes = vec4u(word, word, word >> 16u, word >> 16u) & vec4u(0xffu, 0xff00u, 0xffu, 0xff00u);
-  let raised = bitcast<vec4f>(bytes | vec4u(two_23));
-  return raised * vec4f(1.0, 0x1p-8f, 1.0, 0x1p-8f) - vec4f(8388736.0, 32896.0, 8388736.0, 32896.0);
+  let raised = bitcast<vec4f>(bytes | (two_23 - vec4u(0u, 8u << 23u, 0u, 8u << 23u)));
+  return raised - vec4f(8388736.0, 32896.0, 8388736.0, 32896.0);
 }
 
 fn {{ side }}_values(codes: vec2u, present: bool) -> mat2x4f {
