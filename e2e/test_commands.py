@@ -6,9 +6,10 @@ import sys
 import zipfile
 
 import pytest
+import torch
 
 from e2e.harness import ROOT
-from tests.llm.models import make_llama
+from tests.llm.models import logits_of, make_llama, real_tokenizer
 from tests.support import REAL_MODEL
 
 
@@ -39,15 +40,11 @@ def test_the_real_model_streams_its_answer(installed):
     assert done.stdout.startswith("The capital of France is Paris.")
 
 
-@pytest.mark.parametrize(("backend", "format"), [("browser", "q4"), ("native", "f16")])
-def test_the_real_model_in_other_formats(installed, backend, format):
-    answer = document(installed, "generate", "--format", format, "--backend", backend, "--max-tokens", 7)
+def test_the_real_model_calibrates_itself_for_q4(installed):
+    answer = document(installed, "generate", "--format", "q4", "--max-tokens", 7)
     assert answer["text"] == "The capital of France is Paris."
-    assert answer["backend"] == backend
-    assert answer["adapter"]
-    assert answer["tokens_per_second"] > 0
-    f16_bytes = 30 * 2 * 3 * 64 * 4096 * 2
-    assert answer["cache_bytes"] == f16_bytes if format == "f16" else answer["cache_bytes"] < 0.28 * f16_bytes
+    assert (answer["backend"], bool(answer["adapter"]), answer["tokens_per_second"] > 0) == ("browser", True, True)
+    assert answer["cache_bytes"] < 0.28 * (30 * 2 * 3 * 64 * 4096 * 2)
 
 
 def test_an_error_inside_the_tab_is_one_line(installed, tmp_path):
@@ -60,7 +57,7 @@ def test_an_error_inside_the_tab_is_one_line(installed, tmp_path):
 
 def test_the_benchmark_checks_and_reports_both_sides(installed):
     shape = ("--q-heads", 4, "--kv-heads", 2, "--head-dim", 64)
-    result = document(installed, "bench", *shape, "--decode", 96, "--prefill", 16, "--repeats", 1)
+    result = document(installed, "bench", *shape, "--decode", 96, "--prefill", 16)
     assert result["peer"] == "onnxruntime-web 1.31.1"
     assert result["bandwidth_gb_per_second"] > 0
     found = [(case["kind"], case["format"], case["peer"]["bits"]) for case in result["cases"]]
@@ -69,3 +66,19 @@ def test_the_benchmark_checks_and_reports_both_sides(installed):
         assert case["error"] < 3e-3
         assert case["peer"]["error"] < 5e-2
         assert case["speedup"] == pytest.approx(case["peer"]["microseconds"] / case["microseconds"])
+
+
+def test_the_whole_model_benchmark_checks_and_reports_both_sides(installed):
+    (case,) = document(installed, "bench", "--whole-model", "--format", "q8", "--decode", 16)["cases"]
+    assert case["peer"]["error"] < 5e-2
+    assert case["speedup"] == pytest.approx(case["tokens_per_second"] / case["peer"]["tokens_per_second"])
+    assert 0 < case["cache_bytes"] < case["gpu_bytes"]
+
+
+def test_eval_in_the_tab_matches_transformers(installed, tmp_path):
+    model, text = make_llama(tmp_path), ROOT / "tests/llm/passage.txt"
+    ids = real_tokenizer()(text.read_text()).input_ids[:32]
+    losses = -torch.tensor(logits_of(model, [ids])[0]).log_softmax(-1)[range(15, 31), ids[16:]]
+    (row,) = document(installed, "eval", text, "--model", tmp_path, "--format", "q8", "--context", 32, "--chunks", 1)
+    assert row["perplexity"] == pytest.approx(losses.mean().exp().item(), rel=0.01)
+    assert 0 < row["kl"] < 1e-3

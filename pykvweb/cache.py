@@ -79,10 +79,13 @@ class KVCache(Closing):
         call = Call(Operation(), k=keys, v=values, kv_lens=counts)
         await calls.run(self.state, with_rope(call, self.spec, rope, positions))
 
-    async def calibrate(self, q: ArrayLike, k: ArrayLike, v: ArrayLike, rope: Rope | None = None) -> None:
+    async def calibrate(
+        self, q: ArrayLike, k: ArrayLike, v: ArrayLike, rope: Rope | None = None, *, context: int | None = None
+    ) -> None:
         """Fit an empty q4 or q3 cache to a sample of its layer's tokens, before RoPE. 256 tokens are enough.
 
         The sample may have any batch, and gives one set of statistics for all rows. Nothing is appended.
+        With `rope`, K is fitted to the first `context` positions, by default the capacity. Fewer fit better.
         """
         spec = self.spec
         if not spec.ends:
@@ -92,12 +95,13 @@ class KVCache(Closing):
         spec.group(queries.shape[2])
         if (tokens := min(queries.shape[1], keys.shape[1]) * bool(len(keys))) < MIN_TOKENS:
             raise InputError(f"the sample has {tokens} tokens a row; calibration needs at least {MIN_TOKENS}")
+        context = spec.capacity if context is None else checks.integer("context", context)
         frequencies = np.zeros(0) if rope is None else _checked_rope(rope).frequencies(spec.head_dim)
         sample = Sample.of(queries, keys, values, frequencies, bool(rope and rope.interleaved))
         async with self.state.turn():
             if any(self.state.lengths):
                 raise InputError(f"the cache holds {self.lengths} tokens; calibrate it while empty, or truncate to 0")
-            self.state.store.calibrate(sample.table(spec, spec.capacity))
+            self.state.store.calibrate(sample.table(spec, context))
             await self.device.check()
 
     async def read(self) -> tuple[Floats, Floats]:

@@ -6,11 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pykvweb import checks
 from pykvweb.checks import Floats
 from pykvweb.errors import InputError
 from pykvweb.planner import CacheSpec, Operation, Plan
 from pykvweb.program import Program
 from pykvweb.state import CacheState, row_table
+
+MAX_VALUE = 1e30  # leaves float32 room for rotations, and for sums over millions of keys
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ async def run(state: CacheState, call: Call) -> Results | None:
         operation = call.operation
         past = np.array(state.lengths)
         final = state.grown(call.kv_lens) if operation.append else state.lengths
+        key_size = _require_in_range(state, call)
         kv_len = max(*final, 1)
         if call.bias is not None and call.bias.shape[3] not in (1, max(final)):
             raise InputError(f"bias covers {call.bias.shape[3]} keys; it must cover all {max(final)}, or broadcast")
@@ -59,10 +63,27 @@ async def run(state: CacheState, call: Call) -> Results | None:
             for part, plan in passes:
                 await _run_pass(state, part, plan, past, np.array(final), q_starts, results)
             await state.device.check()
-            state.lengths = final
+            state.lengths, state.key_size = final, key_size
         finally:
             state.settle(state.lengths)
         return results
+
+
+def _require_in_range(state: CacheState, call: Call) -> float:
+    """Refuse what could overflow float32 while the cache is still untouched. Gives the new `key_size`."""
+    q_size, k_size, v_size = (
+        0.0 if x is None else max(float(x.max(initial=0)), -float(x.min(initial=0))) for x in (call.q, call.k, call.v)
+    )
+    head_dim = state.spec.head_dim
+    if call.norm_weights is not None:
+        q_size, k_size = (float(np.abs(weights).max()) * head_dim**0.5 for weights in call.norm_weights)
+    q_size, k_size = q_size * abs(call.operation.scale), max(k_size, state.key_size)
+    if max(q_size, k_size, v_size) > MAX_VALUE or q_size * k_size * head_dim > checks.F32_MAX / 8:
+        raise InputError(
+            f"with scaled q up to {q_size:.2g}, k up to {k_size:.2g} and v up to {v_size:.2g}, scores or outputs could "
+            f"overflow float32; scale them down, each to at most {MAX_VALUE:g}"
+        )
+    return k_size
 
 
 def _require_held(state: CacheState, call: Call, q_starts: NDArray[Any], final: list[int], together: bool) -> None:
@@ -75,7 +96,7 @@ def _require_held(state: CacheState, call: Call, q_starts: NDArray[Any], final: 
         if count and needed < oldest:
             raise InputError(
                 f"row {row}'s first query needs keys from position {needed}, and the ring holds them only from "
-                f"{oldest}; give fewer queries, or pass k and v with them in a causal call"
+                f"{oldest}; give fewer queries, pass k and v with them in a causal call, or truncate the row to 0"
             )
 
 

@@ -31,6 +31,7 @@ class CacheState(Closing):
         self.slots = spec.layout.new_slots(spec.batch, spec.capacity)
         self.lengths = [0] * spec.batch
         self.exact_starts = [0] * spec.batch  # with exact ends: each row's last slots hold its tokens from here on
+        self.key_size = 0.0  # no value of any key that was appended is larger
         self.lock = asyncio.Lock()
         self.closed = False
 

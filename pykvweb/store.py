@@ -37,8 +37,8 @@ class Store(Buffers):
         if (ends := spec.ends) and exact:
             start = ends.calibration_bytes(spec.kv_heads) + (row * spec.kv_heads + kv_head) * SLOTS * ends.token_bytes
             tokens = (await self._read_span(self.named["ends"], start, SLOTS, ends.token_bytes))[list(exact.values())]
-            codes = np.split(tokens, [ends.k.code_bytes], axis=1)[index]
-            values[list(exact)] = format.unrotate((ends.k, ends.v)[index].decode(codes, codes[:, :0]))
+            part = np.split(tokens, [ends.k.nbytes], axis=1)[index]
+            values[list(exact)] = format.unrotate((ends.k, ends.v)[index].decode(part))
         mean, scale = split_table(self.calibration, spec)[index]
         return np.asarray(values * scale[kv_head] + mean[kv_head])
 

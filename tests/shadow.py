@@ -83,7 +83,7 @@ class Shadow:
                 answers.append(reference.attention(queries[None, None, i], *seen, **at, **options))
             if answers:
                 expected, expected_lse = (np.concatenate(parts, axis=1)[0] for parts in zip(*answers, strict=True))
-                tolerance = 2e-3 if self._has_ends else 2e-5  # the ends are rounded to f16
+                tolerance = 1e-3 if self._has_ends else 2e-5  # the ends are rounded to 16 bits
                 assert_close(out[row, :count], expected, tolerance)
                 np.testing.assert_allclose(lse[row, :count], expected_lse, rtol=tolerance, atol=3 * tolerance)
         return out

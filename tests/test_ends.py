@@ -44,6 +44,16 @@ async def test_which_tokens_are_exact(tuned):
     assert await exact_positions(cache, k[:, :23]) == [*range(4), 20, 21, 22]
 
 
+@pytest.mark.chrome
+@pytest.mark.parametrize("size", [1e-20, 1e-6, 1e5, 1e20])
+async def test_the_ends_have_the_range_of_the_codes(tuned, size):
+    q, k, v = tokens(0, 20)
+    q, k, v = q / size, k * size, v * size
+    cache = kv.KVCache(tuned, 2, 64, 20, format="q4")
+    assert_close(await kv.attention(q, k, v, cache=cache), reference.attention(q, k, v)[0], 3e-4)
+    assert_close(await cache.read(), (k, v), 2e-4)
+
+
 async def test_an_f32_side_keeps_its_ends_in_f32(tuned):
     q, k, v = tokens(0, 30)
     shadow = Shadow(tuned, 2, 64, 30, format=("f32", "q4"))
@@ -83,6 +93,20 @@ async def test_keys_with_a_huge_offset_once_calibrated(tuned, format):
     plain = await error(0, False)
     assert await error(300, True) < 1.1 * plain
     assert await error(300, False) > 5 * plain
+
+
+async def test_an_offset_under_rope_in_an_endless_ring(tuned):
+    """Qwen2.5's offsets lie in its slowest channels, which hardly turn within the context that is named."""
+    errors, rope = [], kv.Rope(1e6)
+    for offset in (0, 300):
+        sample, (q, k, v) = tokens(9, 256), tokens(0, 200)
+        for keys in (sample[1], k):
+            keys[..., [30, 31, 62, 63]] += offset
+        cache = kv.KVCache(tuned, 2, 64, 2**22, format="q4", layout=kv.Ring(200))
+        await cache.calibrate(*sample, rope, context=512)
+        expected, _ = reference.attention(*(reference.rope(x, np.arange(200), 1e6) for x in (q, k)), v)
+        errors.append(reference.relative_error(await kv.attention(q, k, v, cache=cache, rope=rope), expected))
+    assert errors[1] < 1.1 * errors[0]
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

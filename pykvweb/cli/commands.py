@@ -82,6 +82,8 @@ def _read_text(path: Path) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
+    if "\0" in text:
+        raise InputError(f"{path} holds NUL bytes, as UTF-16 and binary files do; save it as UTF-8 text")
     if not text.strip():
         raise InputError(f"{path} is empty; give a text with at least as many tokens as the context")
     return text

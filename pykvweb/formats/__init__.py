@@ -9,7 +9,7 @@ from pykvweb.formats.floats import F16, F32
 from pykvweb.formats.ort_q4 import OrtQ4
 from pykvweb.formats.q8 import Q8
 
-__all__ = ["F16", "F32", "FORMATS", "Format", "FormatChoice", "format_names"]
+__all__ = ["FORMATS", "Format", "FormatChoice", "format_names"]
 
 FORMATS: dict[str, type[Format]] = {format.name: format for format in (F32, F16, Q8, Q4, Q3, OrtQ4)}
 

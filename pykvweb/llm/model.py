@@ -152,7 +152,10 @@ class Model(Closing):
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text has a lone surrogate at character {error.start}; decode it as UTF-8") from None
-        return self._require_tokenizer().encode(text, isinstance(prompt, str))
+        ids = self._require_tokenizer().encode(text, isinstance(prompt, str))
+        if max(ids, default=0) >= self.config.vocab_size:
+            raise ModelError(f"the tokenizer gives id {max(ids)}, past the model's {self.config.vocab_size} tokens")
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of these ids, less special tokens."""
@@ -188,7 +191,7 @@ class Model(Closing):
         left = checks.integer("max_tokens", max_tokens, 0)
         temperature = checks.number("temperature", temperature, 0)
         seed = secrets.randbits(64) if seed is None else checks.integer("seed", seed, 0, 2**64 - 1)
-        ids = self._checked_ids(self.encode(prompt, tools=tools))
+        ids = self.encode(prompt, tools=tools)
         if not ids:
             raise InputError("the prompt has no tokens; give some text to continue")
         self._require_room(len(ids))

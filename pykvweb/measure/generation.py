@@ -6,6 +6,7 @@ from itertools import takewhile
 
 import numpy as np
 
+from pykvweb.errors import InputError
 from pykvweb.llm import Model
 from pykvweb.llm.builder import HISTORY
 from pykvweb.llm.caches import ModelFormat
@@ -39,11 +40,19 @@ def loops(tokens: list[int]) -> bool:
     return max(runs.values(), default=0) >= LOOP_TIMES
 
 
-async def answers(
-    llm: Model, format: ModelFormat, count: int, context: int, done: Callable[[int], None]
-) -> list[list[int]]:
-    """The tokens of the answers to the first prompts, each up to its end token."""
+def encode_prompts(llm: Model, count: int) -> list[list[int]]:
     prompts = [llm.encode([{"role": "user", "content": text}] if llm.chats else text) for text in PROMPTS[:count]]
+    needed, limit = max(map(len, prompts), default=-TOKENS) + TOKENS, llm.config.max_position_embeddings
+    if needed > limit:
+        raise InputError(f"the prompts and their answers need {needed} tokens, past this model's limit of {limit}")
+    return prompts
+
+
+async def answers(
+    llm: Model, format: ModelFormat, prompts: list[list[int]], context: int, done: Callable[[int], None]
+) -> list[list[int]]:
+    """The tokens of each answer, up to its end token."""
+    count = len(prompts)
     batch = min(count, 25)
     results: list[list[int]] = []
     with await llm.open_session(format, max(map(len, prompts)) + TOKENS, batch, context, decode=True) as session:

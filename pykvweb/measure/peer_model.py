@@ -15,7 +15,6 @@ from pykvweb.measure.peer import TOLERANCE, Peer, PeerSession
 from pykvweb.measure.random_model import Matrices
 from pykvweb.rope import angle_table
 
-
 Check = tuple[Sequence[int], Floats]
 
 

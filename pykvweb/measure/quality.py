@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from pykvweb import checks
 from pykvweb.errors import InputError
@@ -48,10 +49,16 @@ class Quality:
     prompts: int = 0
 
 
-def mean_and_error(values: Sequence[float] | NDArray[np.generic], runs: int = _RUNS) -> tuple[float, float]:
-    flat = np.asarray(values, np.float64).ravel()
-    means = [run.mean() for run in np.array_split(flat, min(runs, len(flat)))]
-    return float(flat.mean()), float(np.std(means) / math.sqrt(max(len(means) - 1, 1)))
+def _mean_and_error(values: NDArray[Any]) -> tuple[float, float]:
+    means = [run.mean() for run in np.array_split(values.ravel(), min(_RUNS, values.size))]
+    return float(values.mean()), float(np.std(means) / math.sqrt(len(means) - 1))
+
+
+def _share_and_error(trials: ArrayLike) -> tuple[float, float]:
+    """The error is Agresti and Coull's, which is not zero when all trials agree."""
+    hits, count = int(np.sum(trials)), np.size(trials)
+    centre = (hits + 2) / (count + 4)
+    return hits / count, math.sqrt(centre * (1 - centre) / (count + 4))
 
 
 async def evaluate(
@@ -76,7 +83,7 @@ async def evaluate(
         raise InputError(f"formats is {formats!r}; it must be a list, such as ['q8', 'q4']")
     context, chunks = checks.integer("context", context, 4), checks.integer("chunks", chunks)
     haystacks = ceil_div(checks.integer("retrieval_trials", retrieval_trials, 0, 100_000), len(retrieval.SUBJECTS))
-    prompts = checks.integer("prompts", prompts, 0, len(generation.PROMPTS))
+    asked = generation.encode_prompts(llm, checks.integer("prompts", prompts, 0, len(generation.PROMPTS)))
     bits = [value_bits(cache_specs(llm.config, format, context)) for format in formats]
     start = llm.encode("")
     rows = _cut(llm, text, start, context, max(chunks, haystacks))
@@ -103,7 +110,7 @@ async def evaluate(
             found = await _recall(scorer, stacks, batch, progress)
             results = [_with_recall(result, found[place]) for result, place in zip(results, places, strict=True)]
     if prompts:
-        results = [await _with_answers(result, llm, prompts, context, progress) for result in results]
+        results = [await _with_answers(result, llm, asked, context, progress) for result in results]
     return results
 
 
@@ -124,11 +131,11 @@ def _cut(llm: Model, text: str, start: list[int], context: int, most: int) -> li
 def _summary(format: ModelFormat, bits: float, own: list[TokenScores], f16: list[TokenScores]) -> Quality:
     loss, kl, top = (np.concatenate([getattr(part, name) for part in own]) for name in ("loss", "kl", "top"))
     f16_loss, f16_top = (np.concatenate([getattr(part, name) for part in f16]) for name in ("loss", "top"))
-    (nats, nats_se), (extra, extra_se) = mean_and_error(loss), mean_and_error(loss - f16_loss)
-    perplexity, (divergence, divergence_se) = float(np.exp(nats)), mean_and_error(kl)
+    (nats, nats_se), (extra, extra_se) = _mean_and_error(loss), _mean_and_error(loss - f16_loss)
+    perplexity, (divergence, divergence_se) = float(np.exp(nats)), _mean_and_error(kl)
     return Quality(
         *(format, bits, loss.size, perplexity, perplexity * nats_se, math.expm1(extra), math.exp(extra) * extra_se),
-        *(max(divergence, 0.0), divergence_se, *mean_and_error(top == f16_top), divergence > LARGE_KL),
+        *(max(divergence, 0.0), divergence_se, *_mean_and_error(top == f16_top), divergence > LARGE_KL),
     )
 
 
@@ -147,7 +154,7 @@ async def _recall(
 
 
 def _with_recall(result: Quality, found: NDArray[np.bool_]) -> Quality:
-    share, error = mean_and_error(found, found.size)
+    share, error = _share_and_error(found)
     by_depth = found.mean(axis=0).tolist()
     return replace(
         result, retrieval=share, retrieval_se=error, retrieval_by_depth=by_depth, retrieval_trials=found.size
@@ -155,12 +162,14 @@ def _with_recall(result: Quality, found: NDArray[np.bool_]) -> Quality:
 
 
 async def _with_answers(
-    result: Quality, llm: Model, prompts: int, context: int, progress: Callable[[str], None]
+    result: Quality, llm: Model, prompts: list[list[int]], context: int, progress: Callable[[str], None]
 ) -> Quality:
     def done(count: int) -> None:
-        progress(f"generation: {result.format}, prompt {count} of {prompts}")
+        progress(f"generation: {result.format}, prompt {count} of {len(prompts)}")
 
     answers = await generation.answers(llm, result.format, prompts, context, done)
-    loops, loops_se = mean_and_error([generation.loops(answer) for answer in answers], prompts)
-    early, early_se = mean_and_error([len(answer) < generation.EARLY for answer in answers], prompts)
-    return replace(result, loops=loops, loops_se=loops_se, early_stops=early, early_stops_se=early_se, prompts=prompts)
+    loops, loops_se = _share_and_error([generation.loops(answer) for answer in answers])
+    early, early_se = _share_and_error([len(answer) < generation.EARLY for answer in answers])
+    return replace(
+        result, loops=loops, loops_se=loops_se, early_stops=early, early_stops_se=early_se, prompts=len(prompts)
+    )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pykvweb.errors import InputError
 
@@ -26,7 +27,7 @@ class Haystack:
     ids: list[int]
     answers: list[range]  # the positions of each answer's tokens, the shallowest fact's first
 
-    def recalled(self, top: np.typing.NDArray[np.float64], first: int) -> list[bool]:
+    def recalled(self, top: NDArray[np.float64], first: int) -> list[bool]:
         """Whether greedy decoding would give each answer whole. `top` has the predictions from `first` on."""
         return [all(top[at - first] == self.ids[at] for at in answer) for answer in self.answers]
 

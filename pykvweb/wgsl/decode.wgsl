@@ -127,12 +127,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   let steps = (span.y - span.x + STEP - 1u) / STEP;
   for (var step = 0u; step < steps; step++) {
     let key = span.x + step * STEP + local % STEP;
-    let visible = key < span.y && held(own_row);
-    var factors: vec2f;
-    if local < STEP {
-      factors = vec2f(k_factor(own_row), v_factor(own_row));
-      own_row = key_row(batch, kv_head, key + STEP, span.y);
-    }
+    let visible = local < STEP && key < span.y && held(own_row);
+    let factors = vec2f(k_factor(own_row), v_factor(own_row));
+    own_row = key_row(batch, kv_head, key + STEP, span.y);
     {% for t in keys %}
     var dot{{ t }} = vec4f();
     {% endfor %}
@@ -152,47 +149,40 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     {% endfor %}
     workgroupBarrier();
 
-    var scores: vec4f;
-    if local < STEP {
-      var raw = vec4f();
-      for (var lane = 0u; lane < K_LANES; lane++) {
-        raw += dots[lane * DOT_PITCH + slice * STEP + local % STEP];
-      }
-      scores = adjust(raw * factors.x, vec4(visible), batch, vec4u(token), heads, vec4u(key));
-      let ranks = ordered(bitcast<vec4i>(scores));
-      {% for h in heads %}
-      if scores[{{ h }}] > peaks[{{ h }}] {
-        {% if subgroups %}
-        // Of whichever threads are here together, one raises the maximum, where all would queue for it.
-        if ranks[{{ h }}] == subgroupMax(ranks[{{ h }}]) {
-          atomicMax(&highs[4u * slice + {{ h }}u], ranks[{{ h }}]);
-        }
-        {% else %}
-        atomicMax(&highs[4u * slice + {{ h }}u], ranks[{{ h }}]);
-        {% endif %}
-      }
-      {% endfor %}
-      if slice == 0u {
-        key_rows[local % STEP] = own_row;
-      }
+    var raw = vec4f();
+    for (var lane = 0u; lane < K_LANES; lane++) {
+      raw += dots[lane * DOT_PITCH + slice * STEP + local % STEP];
+    }
+    let scores = adjust(raw * factors.x, vec4(visible), batch, vec4u(token), heads, vec4u(key));
+    let ranks = ordered(bitcast<vec4i>(scores));
+    {% if subgroups %}
+    // One thread of each subgroup then raises the maximum, where all of them would queue for it.
+    let raises = (scores > peaks) & (ranks == subgroupMax(ranks));
+    {% else %}
+    let raises = scores > peaks;
+    {% endif %}
+    {% for h in heads %}
+    if raises[{{ h }}] {
+      atomicMax(&highs[4u * slice + {{ h }}u], ranks[{{ h }}]);
+    }
+    {% endfor %}
+    if thread < STEP {
+      key_rows[thread] = own_row;
     }
     workgroupBarrier();
 
   {{ load_keys("")|indent(2) }}
     let high = bitcast<vec4f>(ordered(vec4i({% for h in range(4) %}atomicLoad(&highs[4u * slice + {{ h }}u]), {% endfor %})));
-    if any(high > peaks) {
-      let fades = exp(peaks - high);
-      peaks = high;
-      totals *= fades;
-      {% for h in heads %}
-      out{{ h }} *= fades[{{ h }}];
-      {% endfor %}
-    }
+    let fades = exp(peaks - high);
+    let shares = exp(scores - high);
+    peaks = high;
+    totals = totals * fades + shares;
     if local < STEP {
-      let shares = real(exp(scores - high));
-      totals += shares;
-      weights[slice * STEP + local % STEP] = shares * factors.y;
+      weights[slice * STEP + local] = real(shares * factors.y);
     }
+    {% for h in heads %}
+    out{{ h }} *= fades[{{ h }}];
+    {% endfor %}
     workgroupBarrier();
 
     {% for t in values %}

@@ -7,8 +7,9 @@ fn float_quad(at: u32) -> vec4f {
   return bitcast<vec4f>(vec4u(ends[at], ends[at + 1u]));
 }
 
-fn half_quad(words: vec2u) -> vec4f {
-  return vec4f(unpack2x16float(words.x), unpack2x16float(words.y));
+fn narrow_quad(words: vec2u) -> vec4f {
+  let unit = bitcast<f32>(((words.x >> 28u) << 23u) | ((words.y >> 28u) << 27u));
+  return vec4f(bitcast<vec4i>(words.xxyy << vec4u(18u, 4u, 18u, 4u)) >> vec4u(18u)) * unit;
 }
 
 // The means and the scales of a quad of K's channels, or V's.
@@ -34,9 +35,9 @@ fn is_spilled(row: Row, position: u32) -> bool {
   return position >= FIRST && position + LAST < row.kv_len;
 }
 
-{% for side, format, quads_before, units_before in (("k", ends.k, 0, 0), ("v", ends.v, ends.k.quads, ends.k.code_bytes // 8)) %}
+{% for side, format, quads_before, units_before in (("k", ends.k, 0, 0), ("v", ends.v, ends.k.quads, ends.k.nbytes // 8)) %}
 fn {{ side }}_end_at(batch: u32, kv_head: u32, position: u32, quad: u32) -> u32 {
-  return end_start(batch, kv_head, position) + {{ units_before }}u + quad * {{ format.bits // 16 }}u;
+  return end_start(batch, kv_head, position) + {{ units_before }}u + quad * {{ 2 if format.wide else 1 }}u;
 }
 
 fn {{ side }}_spill_at(batch: u32, kv_head: u32, position: u32, quad: u32) -> u32 {
@@ -44,7 +45,7 @@ fn {{ side }}_spill_at(batch: u32, kv_head: u32, position: u32, quad: u32) -> u3
 }
 
 fn {{ side }}_end(at: u32) -> vec4f {
-  return {{ "float_quad(at)" if format.bits == 32 else "half_quad(ends[at])" }};
+  return {{ "float_quad(at)" if format.wide else "narrow_quad(ends[at])" }};
 }
 
 {% endfor %}

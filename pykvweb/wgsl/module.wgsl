@@ -1,6 +1,5 @@
 {% if directive %}
 enable subgroups;
-diagnostic(off, subgroup_uniformity);
 
 {% endif %}
 {% include kernel.template %}

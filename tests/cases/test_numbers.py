@@ -88,9 +88,11 @@ async def test_zero_rows_stay_zero(gpu, format):
     assert not (await kv.attention(zeros[:, :1] + 1, cache=cache)).any()
 
 
-async def test_scores_past_f32_are_refused_and_nothing_is_appended(gpu):
-    huge = np.full((1, 1, 1, 128), 1e30)
-    cache = kv.KVCache(gpu, 1, 128, 4, format="f32")
+@pytest.mark.parametrize(("q", "k", "v"), [(1e20, 1e20, 1), (1e20, -1e20, 1), (1e29, 1, 1), (1, 1e38, 1), (1, 1, 1e38)])
+async def test_what_could_overflow_f32_is_refused_before_a_ring_or_its_ends_are_touched(tuned, q, k, v):
+    cache = kv.KVCache(tuned, 1, 128, 99, format="q4", layout=kv.Ring(8))
+    await cache.append(normal(0, 1, 30, 1, 128) * 1e10, normal(1, 1, 30, 1, 128))
+    held, last = await cache.read(), np.eye(40)[-1].reshape(1, 40, 1, 1) * np.ones(128)
     with pytest.raises(kv.InputError, match="overflow"):
-        await kv.attention(huge, huge, huge, cache=cache)
-    assert cache.lengths == [0]
+        await kv.attention(q * last, k * last, v * last, cache=cache)
+    np.testing.assert_array_equal(await cache.read(), held)

@@ -4,6 +4,8 @@ import pytest
 
 import pykvweb as kv
 from pykvweb.cli.main import main
+from pykvweb.measure.report import quality_report
+from tests.llm.models import make_llama
 
 
 def test_plan_prints_what_the_library_plans(capsys):
@@ -38,3 +40,36 @@ def test_a_wrong_browser_is_named(capsys, monkeypatch):
     monkeypatch.setenv("PYKVWEB_CHROME", "/no/such/chrome")
     assert main(["bench", "--no-peer"]) == 1
     assert "PYKVWEB_CHROME is '/no/such/chrome'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "cannot read"),
+        (b"\xef\xbb\xbf\r\n", "is empty"),
+        ("café".encode("cp1252"), "save it as UTF-8"),
+        ("text".encode("utf-16"), "save it as UTF-8"),
+        ("text".encode("utf-16-le"), "save it as UTF-8"),
+    ],
+)
+def test_eval_names_what_is_wrong_with_its_file(capsys, tmp_path, content, cause):
+    if content:
+        (tmp_path / "text").write_bytes(content)
+    assert main(["eval", str(tmp_path / "text")]) == 1
+    assert cause in capsys.readouterr().err
+
+
+def test_eval_gives_one_result_however_the_text_was_saved(capsys, tmp_path):
+    make_llama(tmp_path)
+    documents = []
+    for options in ({}, {"encoding": "utf-8-sig", "newline": "\r\n"}):
+        (tmp_path / "text").write_text("A line of text.\nAnother, naïve.\n" * 9, **options)
+        flags = ["--model", str(tmp_path), "--backend", "native", "--baseline", "--context", "32", "--chunks", "2"]
+        assert main(["eval", str(tmp_path / "text"), *flags, "--format", "ort-q4", "--format", "f16", "--json"]) == 0
+        documents.append(json.loads(capsys.readouterr().out))
+    assert documents[0] == documents[1]
+    assert [(row["format"], row["bits_per_value"], row["kl"] > 0) for row in documents[0]] == [
+        ("ort-q4", 4.5, True),
+        ("f16", 16, False),
+    ]
+    assert "ort-q4 loses much" in quality_report([documents[0][0] | {"large_loss": True}])

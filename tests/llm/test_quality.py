@@ -10,7 +10,7 @@ import pykvweb as kv
 from pykvweb.calibration import Sample
 from pykvweb.llm.caches import layer_formats
 from pykvweb.measure import generation, retrieval
-from tests.llm.models import greedy, logits_of
+from tests.llm.models import greedy, logits_of, make_llama
 from tests.support import assert_close
 
 TEXT = Path(__file__).with_name("passage.txt").read_text()
@@ -91,6 +91,17 @@ async def test_bad_requests(baseline, tiny, text, options, cause):
         await kv.evaluate(llm, text, **options)
 
 
+async def test_what_the_model_cannot_take_is_refused_before_any_work(baseline, tmp_path):
+    make_llama(tmp_path, vocab_size=49000, max_position_embeddings=256)
+    llm = await kv.load(tmp_path, device=baseline, format="f16", capacity=64)
+    submits = baseline.counts.submits
+    with pytest.raises(kv.ModelError, match="past the model's 49000 tokens"):
+        await kv.evaluate(llm, llm._tokenizer.decode([49100]) + TEXT, context=16)
+    with pytest.raises(kv.InputError, match="prompts and their answers need"):
+        await kv.evaluate(llm, TEXT, context=16, prompts=1)
+    assert baseline.counts.submits == submits
+
+
 def test_facts_lie_at_rising_depths_far_from_their_questions():
     stack = retrieval.plant([0] * 3000, [0], lambda text: list(text.encode()), seed=1)
     text = bytes(stack.ids).decode()
@@ -116,6 +127,7 @@ async def test_answers_in_a_batch_are_each_prompts_own(baseline, tiny, monkeypat
     llm = await kv.load(tiny[0], device=baseline, format="f32", capacity=64)
     prompts = [llm.encode([{"role": "user", "content": text}]) for text in generation.PROMPTS[:2]]
     expected = [greedy(tiny[1], prompt, 5) for prompt in prompts]
-    assert await generation.answers(llm, "f32", 2, 64, lambda done: None) == expected
+    assert await generation.answers(llm, "f32", generation.encode_prompts(llm, 2), 64, lambda done: None) == expected
     (result,) = await kv.evaluate(llm, TEXT * 2, ["f16"], context=400, chunks=1, retrieval_trials=8, prompts=2)
     assert (result.retrieval, result.retrieval_trials, result.loops, result.early_stops) == (0, 8, 0, 1)
+    assert result.retrieval_se == pytest.approx((2 * 10 / 12**3) ** 0.5)
