@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from pykvweb import errors
+from pykvweb.caps import Caps
 from pykvweb.device import Device, open_device
 from pykvweb.formats import FormatChoice
 from pykvweb.llm import load
@@ -64,8 +65,11 @@ _JOBS: dict[str, Callable[..., Awaitable[dict[str, Any]]]] = {"generate": _gener
 
 
 async def run(job: str, options: dict[str, Any], emit: Emit) -> dict[str, Any]:
-    device = await open_device(baseline=options.pop("baseline", False))
+    baseline = options.pop("baseline", False)
+    device = await open_device(baseline=baseline and job != "bench")
     try:
+        if baseline:  # timing needs one optional feature, so the benchmark only plans as if it had none
+            device.caps = Caps(timestamps=device.caps.timestamps, software=device.caps.software)
         software = device.caps.software
         emit("note", f"adapter: {device.adapter}" + (" (software: this runs on the CPU, slowly)" if software else ""))
         result = await _JOBS[job](device, emit, **options)

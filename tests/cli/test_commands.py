@@ -73,3 +73,10 @@ def test_eval_gives_one_result_however_the_text_was_saved(capsys, tmp_path):
         ("f16", 16, False),
     ]
     assert "ort-q4 loses much" in quality_report([documents[0][0] | {"large_loss": True}])
+
+
+def test_the_baseline_route_can_be_timed_paged_and_windowed(capsys):
+    shape = ["--q-heads", "4", "--kv-heads", "2", "--head-dim", "64", "--batch", "2", "--queries", "3"]
+    options = ["--format", "q4", "--page-size", "16", "--window", "40", "--decode", "70", "--prefill"]
+    assert main(["bench", "--backend", "native", "--baseline", *shape, *options]) == 0
+    assert "decode      70      q4  decode-baseline" in capsys.readouterr().out
