@@ -75,7 +75,7 @@ async def test_decoding_allocates_and_compiles_nothing_and_reads_back_in_bursts(
     monkeypatch.setattr("pykvweb.llm.model._BURST_SECONDS", np.inf)
     llm = await kv.load(tiny[0], device=tuned, format="f32")
     before = replace(tuned.counts)
-    assert len(await tokens(llm, "word " * 300, 31)) == 31
+    assert len(await tokens(llm, "word " * 600, 31)) == 31
     assert (tuned.counts.buffers, tuned.counts.pipelines) == (before.buffers, before.pipelines)
     assert tuned.counts.reads - before.reads == 5  # 1, 2, 4, 8 and 16 tokens
     assert tuned.counts.replays - before.replays == 2 + 5  # two chunks of prefill
