@@ -13,6 +13,7 @@ from pykvweb.recipe import Dispatch, Recipe, dispatch, reads, writes
 
 _THREADS = 1024 * 256
 _WARM_SECONDS = 0.4
+_WARM_BYTES = 16 << 30  # between readbacks, so that the GPU is busy nearly throughout
 
 
 def _stream(source: str, target: str, nbytes: int, copy: bool) -> Dispatch:
@@ -57,7 +58,7 @@ class Streamer(Closing):
         """Call right before timing anything: a GPU that idled while Python worked runs at a third of its clock."""
         until = time.perf_counter() + _WARM_SECONDS
         while time.perf_counter() < until and not self._program.device.caps.software:
-            self._program.run(16)
+            self._program.run(_WARM_BYTES // self._data.nbytes)
             await self._program.read("sums", (1,))
 
     async def bandwidth(self) -> float:
