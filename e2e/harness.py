@@ -27,7 +27,7 @@ async def pytest_in_chrome(*arguments, data=None, served=None):
         bundle = Path(scratch) / "suite.whl"
         with zipfile.ZipFile(bundle, "w") as archive:
             archive.write(ROOT / "e2e/tab/runner.py", "suite_runner.py")
-            sources = [*ROOT.glob("tests/**/*.py"), *ROOT.glob("e2e/tab/*.py")]
+            sources = [*ROOT.glob("tests/**/*.py"), *ROOT.glob("tests/data/*"), *ROOT.glob("e2e/tab/*.py")]
             for path in (ROOT / "conftest.py", ROOT / "pyproject.toml", *sources):
                 archive.write(path, f"suite/{path.relative_to(ROOT).as_posix()}")
             for name, content in (data or {}).items():

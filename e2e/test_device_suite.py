@@ -5,8 +5,14 @@ import pytest
 from e2e.harness import pytest_in_chrome, sample
 
 GROUPS = {
-    "numbers": ["tests/cases/test_numbers.py", "tests/formats", "tests/test_device.py", "tests/test_cache.py"],
-    "masks": ["tests/cases/test_masks.py", "tests/test_properties.py"],
+    "numbers": [
+        "tests/cases/test_numbers.py",
+        "tests/formats",
+        "tests/test_device.py",
+        "tests/test_cache.py",
+        "tests/test_fork.py",
+    ],
+    "masks": ["tests/cases/test_masks.py", "tests/test_properties.py", "tests/test_snapshot.py"],
     "shapes": ["tests/cases/test_shapes.py", "tests/test_ends.py"],
 }
 

@@ -18,6 +18,7 @@ from pykvweb.errors import (
 )
 from pykvweb.layouts import Contiguous, Paged, Ring
 from pykvweb.llm import Model, Piece, load
+from pykvweb.measure.doctor import doctor
 from pykvweb.measure.quality import Quality, evaluate
 from pykvweb.ops import QKNorm, attention
 from pykvweb.planner import Plan, plan
@@ -49,6 +50,7 @@ __all__ = [
     "Rope",
     "SetupError",
     "attention",
+    "doctor",
     "evaluate",
     "load",
     "onnx",

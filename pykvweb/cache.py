@@ -1,5 +1,6 @@
 """The public KV cache: it checks arguments, and leaves the work to calls.py."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pykvweb import calls, checks, records
+from pykvweb import calls, checks, records, snapshot
 from pykvweb.calibration import MIN_TOKENS, Sample
 from pykvweb.calls import Call
 from pykvweb.checks import Floats
@@ -121,6 +122,29 @@ class KVCache(Closing):
                 results.append(result)
             return results[0], results[1]
 
+    def fork(self) -> "KVCache":
+        """A cache that goes on apart from this one. Paged forks share their pages until one writes to them."""
+        other = copy.copy(self)
+        other.state = self.state.fork()
+        return other
+
+    async def save(self) -> bytes:
+        """The tokens that it holds, as they are coded, and its calibration: a safetensors file."""
+        async with self.state.turn():
+            await self.device.check()
+            return await snapshot.save([self.state])
+
+    @classmethod
+    async def load(cls, device: Device, data: bytes) -> "KVCache":
+        """The cache that `save` wrote. A cut, altered, foreign or newer file is refused with the reason."""
+        saved = snapshot.Snapshot.parse(data)
+        if len(saved.caches) != 1:
+            raise snapshot.refuse(f"file holds {len(saved.caches)} caches, and a KVCache is one")
+        cache = cls(device, **saved.arguments(0))
+        with cache.closed_on_error():
+            await saved.restore(0, cache.state)
+        return cache
+
     async def to_ort(self) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
         """K and V in ONNX Runtime's quantized form, uint32 [batch, kv_heads, tokens, words]. For q8 and ort-q4."""
         records.require_ort_format(self.spec)
@@ -155,9 +179,7 @@ class KVCache(Closing):
     def truncate(self, n: int | Sequence[int]) -> None:
         """Keep the first n tokens of every row, or with a list, one n for each. A shorter row stays as it is."""
         state, batch = self.state, self.spec.batch
-        state.require_open()
-        if state.lock.locked():
-            raise InputError("the cache is in the middle of a call; await it before truncating")
+        state.require_idle()
         wanted = checks.per_row("n", n, batch) if np.ndim(n) else [checks.integer("n", n, 0)] * batch
         lengths = [min(length, count) for length, count in zip(state.lengths, wanted, strict=True)]
         for row, (length, oldest) in enumerate(zip(lengths, state.slots.oldest, strict=True)):

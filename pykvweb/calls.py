@@ -51,8 +51,9 @@ async def run(state: CacheState, call: Call) -> Results | None:
         if call.bias is not None and call.bias.shape[3] not in (1, max(final)):
             raise InputError(f"bias covers {call.bias.shape[3]} keys; it must cover all {max(final)}, or broadcast")
         q_starts = np.array(call.q_starts or np.subtract(final, call.q_lens or 0))
+        await state.make_room(final)
         passes = [
-            (part, Plan(state.spec, part.operation, tokens, kv_len, state.device.caps))
+            (part, Plan(state.store.planes.spec, part.operation, tokens, kv_len, state.device.caps))
             for part in _passes(call, q_starts.tolist() == state.lengths)
             if (tokens := max(part.q_lens if part.operation.q_heads else part.kv_lens))
         ]

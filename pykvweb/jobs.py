@@ -12,6 +12,7 @@ from pykvweb.device import Device, open_device
 from pykvweb.formats import FormatChoice
 from pykvweb.llm import load
 from pykvweb.measure.bench import Settings, bench
+from pykvweb.measure.doctor import doctor
 from pykvweb.measure.model_bench import bench_model
 from pykvweb.measure.quality import evaluate
 
@@ -61,7 +62,17 @@ async def _bench(device: Device, emit: Emit, whole_model: bool, **options: Any) 
     return await (bench_model if whole_model else bench)(device, Settings(**options), lambda note: emit("note", note))
 
 
-_JOBS: dict[str, Callable[..., Awaitable[dict[str, Any]]]] = {"generate": _generate, "eval": _eval, "bench": _bench}
+async def _doctor(device: Device, emit: Emit) -> dict[str, Any]:
+    report = await doctor(device, lambda note: emit("note", note))
+    return {**asdict(report), "passed": report.passed}
+
+
+_JOBS: dict[str, Callable[..., Awaitable[dict[str, Any]]]] = {
+    "generate": _generate,
+    "eval": _eval,
+    "bench": _bench,
+    "doctor": _doctor,
+}
 
 
 async def run(job: str, options: dict[str, Any], emit: Emit) -> dict[str, Any]:

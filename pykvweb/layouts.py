@@ -6,69 +6,11 @@ Each has a WGSL twin in wgsl/layouts/. Layouts know nothing of formats or bytes.
 from dataclasses import dataclass
 from typing import ClassVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from pykvweb import checks
-from pykvweb.errors import CacheFullError
+from pykvweb.pages import PagedSlots, Slots
 from pykvweb.recipe import ceil_div, round_up
 
 MAX_TOKENS = 1 << 29  # a position plus a window stays inside an i32
-
-Indices = NDArray[np.int64]
-
-
-class Slots:
-    """One cache's map from positions to slots. In this plain form each row owns a fixed run of them."""
-
-    def __init__(self, batch: int, row_slots: int) -> None:
-        self.row_slots = row_slots
-        self.oldest = [0] * batch  # the first position of each row that is still intact
-
-    def locate(self, row: int, positions: Indices) -> Indices:
-        return row * self.row_slots + positions % self.row_slots
-
-    def fit(self, lengths: list[int]) -> None:
-        """Make each row ready to hold this many tokens, and let go of what lies past them."""
-        self.oldest = [max(old, n - self.row_slots) if n else 0 for old, n in zip(self.oldest, lengths, strict=True)]
-
-    def table(self) -> NDArray[np.uint32] | None:
-        """What the kernels need to find a slot, if anything."""
-        return None
-
-
-class PagedSlots(Slots):
-    """Hands out pages from a pool. It holds no tensors."""
-
-    def __init__(self, batch: int, row_slots: int, page_size: int, pages: int) -> None:
-        super().__init__(batch, row_slots)
-        self.page_size = page_size
-        self.free = list(range(pages - 1, -1, -1))
-        self.pages: list[list[int]] = [[] for _ in range(batch)]
-
-    def locate(self, row: int, positions: Indices) -> Indices:
-        pages = np.array(self.pages[row], np.int64)
-        return pages[positions // self.page_size] * self.page_size + positions % self.page_size
-
-    def fit(self, lengths: list[int]) -> None:
-        wanted = [ceil_div(length, self.page_size) for length in lengths]
-        pool = len(self.free) + sum(map(len, self.pages))
-        if sum(wanted) > pool:
-            raise CacheFullError(
-                f"the page pool is full: these rows need {sum(wanted)} pages and it has {pool}; "
-                "free a row with truncate, or give kv.Paged more pages"
-            )
-        for pages, count in zip(self.pages, wanted, strict=True):
-            self.free.extend(reversed(pages[count:]))
-            del pages[count:]
-        for pages, count in zip(self.pages, wanted, strict=True):
-            pages.extend(self.free.pop() for _ in range(count - len(pages)))
-
-    def table(self) -> NDArray[np.uint32]:
-        table = np.zeros((len(self.pages), self.row_slots // self.page_size), np.uint32)
-        for row, pages in zip(table, self.pages, strict=True):
-            row[: len(pages)] = pages
-        return table
 
 
 @dataclass(frozen=True)

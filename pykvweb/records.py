@@ -56,7 +56,7 @@ async def export(state: CacheState) -> tuple[Words, Words]:
             result = np.zeros((spec.batch, spec.kv_heads, max(map(len, held)), width), np.uint8)
             for row, slots in enumerate(held):
                 for head in range(spec.kv_heads):
-                    codes, scales = await state.store.read_rows(side, head, slots)
+                    codes, scales = await state.store.planes.read_rows(side, head, slots)
                     result[row, head, : len(slots)] = np.concatenate([scales, codes], axis=1)[:, :width]
             results.append(result.view(np.uint32))
         return results[0], results[1]
@@ -66,6 +66,7 @@ async def fill(state: CacheState, keys: Words, values: Words, counts: list[int])
     """Put the first `counts` records of each row into an empty cache."""
     async with state.turn():
         lengths = state.grown(counts)
+        await state.make_room(lengths)
         state.reserve(lengths)
         for (side, format), words in zip(sides(state.spec), (keys, values), strict=True):
             blank = format.encode(np.zeros((1, format.dim), np.float32))[0]
@@ -77,6 +78,6 @@ async def fill(state: CacheState, keys: Words, values: Words, counts: list[int])
                     record = head_words.view(np.uint8)
                     codes = np.repeat(blank, len(slots), axis=0)
                     codes[:, : _code_bytes(format)] = record[:, 4:]
-                    state.store.write_rows(side, head, slots, codes, record[:, :4])
+                    await state.store.planes.write_rows(side, head, slots, codes, record[:, :4])
         await state.device.check()
         state.lengths = lengths

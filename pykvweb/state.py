@@ -1,8 +1,8 @@
 """What a cache holds: its buffers, its lengths, and which tokens lie where."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,9 @@ from pykvweb.checks import Floats
 from pykvweb.closing import Closing
 from pykvweb.device import Device
 from pykvweb.errors import CacheFullError, InputError
-from pykvweb.layouts import MAX_TOKENS, Indices
+from pykvweb.layouts import MAX_TOKENS, Paged
+from pykvweb.pages import Indices, PagedSlots
+from pykvweb.planes import Planes
 from pykvweb.planner import CacheSpec
 from pykvweb.planner.ends import FIRST, LAST
 from pykvweb.store import Store
@@ -24,30 +26,47 @@ def row_table(kv_start: Any, kv_new: Any, kv_len: Any, q_start: Any, q_new: Any,
 
 
 class CacheState(Closing):
-    def __init__(self, device: Device, spec: CacheSpec) -> None:
+    def __init__(self, device: Device, spec: CacheSpec, shared: Planes | None = None) -> None:
         self.device = device
         self.spec = spec
-        self.store = Store(device, spec)
+        self.store = Store(device, spec, shared)
         self.slots = spec.layout.new_slots(spec.batch, spec.capacity)
         self.lengths = [0] * spec.batch
         self.exact_starts = [0] * spec.batch  # with exact ends: each row's last slots hold its tokens from here on
         self.key_size = 0.0  # no value of any key that was appended is larger
-        self.lock = asyncio.Lock()
-        self.closed = False
+        self._calls = 0  # that are running or waiting
 
     def require_open(self) -> None:
-        if self.closed:
+        if self.store.closed:
             raise InputError("this cache is closed; make a new one")
+
+    def require_idle(self) -> None:
+        self.require_open()
+        if self._calls:
+            raise InputError("the cache is in the middle of a call; await that first")
 
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
-        async with self.lock:
-            self.require_open()
-            yield
+        self._calls += 1
+        try:
+            async with self.store.planes.lock:
+                self.require_open()
+                yield
+        finally:
+            self._calls -= 1
 
     def close(self) -> None:
-        self.closed = True
+        self.slots.fit([0] * self.spec.batch)
         self.store.close()
+
+    def fork(self) -> "CacheState":
+        self.require_idle()
+        other = CacheState(self.device, self.spec, self.store.planes if self.spec.layout.slots_per_page else None)
+        with other.closed_on_error():
+            other.store.copy_from(self.store)
+        other.slots, other.lengths = self.slots.fork(), self.lengths
+        other.exact_starts, other.key_size = self.exact_starts, self.key_size
+        return other
 
     def held(self, row: int) -> Indices:
         """The positions of the tokens that a row still holds."""
@@ -61,9 +80,13 @@ class CacheState(Closing):
     async def read(self, side: str, row: int, kv_head: int) -> Floats:
         """One head's held tokens, as a read-only query sees them."""
         positions = self.held(row)
+        slots = self.slots.locate(row, positions)
+        return await self.store.read_values(side, row, kv_head, slots, self.exact_slots(row, positions))
+
+    def exact_slots(self, row: int, positions: Indices) -> dict[int, int]:
+        """Which of these positions are in the exact ends, by index, and in which slot of them."""
         exact = np.flatnonzero((positions < FIRST) | (positions >= self.exact_starts[row]))
-        places = {int(i): int(at if (at := positions[i]) < FIRST else FIRST + at % LAST) for i in exact}
-        return await self.store.read_values(side, row, kv_head, self.slots.locate(row, positions), places)
+        return {int(i): int(at if (at := positions[i]) < FIRST else FIRST + at % LAST) for i in exact}
 
     def grown(self, counts: list[int]) -> list[int]:
         """The lengths after appending these counts, if they fit."""
@@ -75,16 +98,37 @@ class CacheState(Closing):
                 )
         return [length + count for length, count in zip(self.lengths, counts, strict=True)]
 
+    async def make_room(self, lengths: list[int]) -> None:
+        """Before a paged cache grows: see that the pool has its pages, and copy those that a fork must keep."""
+        slots, planes = self.slots, self.store.planes
+        if not isinstance(slots, PagedSlots):
+            return
+        pool, tails = slots.pool, slots.shared_tails(self.lengths, lengths)
+        if (missing := slots.more_pages(lengths) + len(tails) - len(pool.free)) > 0:
+            pages = len(pool.holders) + max(missing, len(pool.holders) // 2)
+            used = slots.page_slots([page for page, holders in enumerate(pool.holders) if holders])
+            await planes.enlarge(replace(self.spec, layout=Paged(slots.page_size, pages)), used)
+            pool.enlarge(pages)
+        for row in tails:
+            shared, page = slots.pages[row][-1], pool.take()
+            try:
+                await planes.copy_rows(slots.page_slots([shared]), planes, slots.page_slots([page]))
+                self.require_open()
+                slots.pages[row][-1], page = page, shared
+            finally:
+                pool.release(page)
+        self.require_open()
+
     def reserve(self, lengths: list[int]) -> None:
         """Give every position below these lengths a slot. What they will overwrite counts as gone from now on."""
         self.slots.fit(lengths)
         self.exact_starts = [max(start, n - LAST) for start, n in zip(self.exact_starts, lengths, strict=True)]
         table = self.slots.table()
         if table is not None:
-            self.store.write("pages", table)
+            self.store.own.write("pages", table)
 
     def settle(self, lengths: list[int]) -> None:
         """Take these lengths, and let go of what lies past them."""
-        self.slots.fit(lengths)
+        self.slots.fit([0] * len(lengths) if self.store.closed else lengths)
         self.exact_starts = [min(start, n) for start, n in zip(self.exact_starts, lengths, strict=True)]
         self.lengths = lengths

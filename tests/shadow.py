@@ -1,5 +1,7 @@
 """A cache beside a float64 account of it. Every call on the one is checked against the other."""
 
+import copy
+
 import numpy as np
 
 import pykvweb as kv
@@ -30,6 +32,15 @@ class Shadow:
     async def calibrate(self, *sample):
         await self.cache.calibrate(*sample)
         self._plain.state.store.calibrate(self.cache.state.store.calibration)
+
+    def fork(self):
+        other = copy.copy(self)
+        other.cache, other._plain, other.rows = self.cache.fork(), self._plain.fork(), list(self.rows)
+        return other
+
+    def close(self):
+        self.cache.close()
+        self._plain.close()
 
     def truncate(self, lengths):
         self._exact_starts = np.minimum(np.maximum(self._exact_starts, np.subtract(self.cache.lengths, LAST)), lengths)

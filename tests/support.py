@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 
+from pykvweb.pages import PagedSlots
 from pykvweb.reference import relative_error
 
 IN_BROWSER = sys.platform == "emscripten"
@@ -56,4 +57,5 @@ def soil(cache):
     for name, buffer in cache.state.store.named.items():
         cache.device.write(buffer, np.full(buffer.nbytes, 0xFF * (name != "pages"), np.uint8))
     cache.state.store.calibrate(cache.state.store.calibration)
-    np.random.default_rng(0).shuffle(getattr(cache.state.slots, "free", []))
+    if isinstance(cache.state.slots, PagedSlots):
+        np.random.default_rng(0).shuffle(cache.state.slots.pool.free)

@@ -16,7 +16,7 @@ from pykvweb.llm.caches import layer_formats
 from pykvweb.measure.bench import Settings
 from pykvweb.measure.generation import PROMPTS
 from pykvweb.measure.quality import DEFAULT_FORMATS
-from pykvweb.measure.report import model_report, quality_report, speed_report
+from pykvweb.measure.report import doctor_report, model_report, quality_report, speed_report
 from pykvweb.planner import plan as make_plan
 
 Output = tuple[Any, str]
@@ -112,6 +112,15 @@ async def bench(args: Namespace, emit: jobs.Emit) -> Output:
         files = driver.folder_files("peer/", assets.package(pins.ONNXRUNTIME))
         result = await driver.run_job("bench", lambda url: options | {"peer_url": f"{url}peer/"}, emit, files)
     return result, (model_report if args.whole_model else speed_report)(result)
+
+
+async def doctor(args: Namespace, emit: jobs.Emit) -> Output:
+    options = {"baseline": args.baseline}
+    if args.backend == "native":
+        result = await jobs.run("doctor", options, emit)
+    else:
+        result = await driver.run_job("doctor", lambda url: options, emit, {})
+    return result, doctor_report(result)
 
 
 async def plan(args: Namespace, emit: jobs.Emit) -> Output:

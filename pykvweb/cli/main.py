@@ -78,6 +78,8 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--window", type=int, metavar="N", help="keys that a query sees")
     sub.add_argument("--no-peer", action="store_true", help="leave onnxruntime-web out")
 
+    command("doctor", "check this device's kernels against the reference", gpu=True)
+
     sub = command("plan", "say what fits on default limits, which route runs, and why", gpu=False)
     shape(sub)
     sub.add_argument("--v-head-dim", type=int, metavar="N", help="default: --head-dim")
@@ -107,4 +109,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
+    return int(args.command == "doctor" and not document["passed"])

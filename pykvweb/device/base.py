@@ -100,6 +100,11 @@ class Device(ABC):
         self._require_live(buffer)
         self._write(buffer.handle, data, offset)
 
+    def copy(self, source: Buffer, target: Buffer) -> None:
+        """All of one buffer, to another of its size."""
+        self._require_live(source, target)
+        self._copy(source.handle, target.handle, source.nbytes)
+
     async def read(self, buffer: Buffer, offset: int = 0, nbytes: int | None = None) -> bytearray:
         """Wait for all work so far, and download whole words."""
         self._require_live(buffer)
@@ -159,6 +164,8 @@ class Device(ABC):
     def _free(self, handle: Any) -> None: ...
     @abstractmethod
     def _write(self, handle: Any, data: Any, offset: int) -> None: ...
+    @abstractmethod
+    def _copy(self, source: Any, target: Any, nbytes: int) -> None: ...
     @abstractmethod
     async def _read(self, handle: Any, offset: int, nbytes: int) -> bytearray: ...
     @abstractmethod

@@ -110,6 +110,10 @@ class BrowserDevice(Device):
             else:
                 self.bridge.writeFromPython(handle, offset, memoryview(data).cast("B"))
 
+    def _copy(self, source: Any, target: Any, nbytes: int) -> None:
+        with translated():
+            self.bridge.copy(source, 0, target, nbytes)
+
     async def _read(self, handle: Any, offset: int, nbytes: int) -> bytearray:
         with translated():
             return to_python(await self.bridge.read(handle, offset, nbytes))

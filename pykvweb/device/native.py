@@ -72,6 +72,12 @@ class NativeDevice(Device):
         with _translated():
             self.raw.queue.write_buffer(handle, offset, data)
 
+    def _copy(self, source: Any, target: Any, nbytes: int) -> None:
+        with _translated():
+            encoder = self.raw.create_command_encoder()
+            encoder.copy_buffer_to_buffer(source, 0, target, 0, nbytes)
+            self.raw.queue.submit([encoder.finish()])
+
     async def _read(self, handle: Any, offset: int, nbytes: int) -> bytearray:
         with _translated():
             return bytearray(self.raw.queue.read_buffer(handle, offset, nbytes))

@@ -76,13 +76,19 @@ export class Gpu {
     }
   }
 
+  copy(source, offset, target, size) {
+    this.#guarded(() => {
+      const encoder = this.device.createCommandEncoder();
+      encoder.copyBufferToBuffer(source, offset, target, 0, size);
+      this.device.queue.submit([encoder.finish()]);
+    });
+  }
+
   async read(buffer, offset, size) {
     let staging;
     const mapped = this.#guarded(() => {
       staging = this.device.createBuffer({ size, usage: GPUBufferUsage.MAP_READ | GPUBufferUsage.COPY_DST });
-      const encoder = this.device.createCommandEncoder();
-      encoder.copyBufferToBuffer(buffer, offset, staging, 0, size);
-      this.device.queue.submit([encoder.finish()]);
+      this.copy(buffer, offset, staging, size);
       return staging.mapAsync(GPUMapMode.READ).then(() => null, (error) => error);
     });
     try {

@@ -9,7 +9,7 @@ from pykvweb.errors import InputError, ModelError
 from pykvweb.host import Source
 
 
-def parse_object(name: str, text: str | bytes) -> dict[str, Any]:
+def _parse_object(name: str, text: str) -> dict[str, Any]:
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -21,7 +21,7 @@ def parse_object(name: str, text: str | bytes) -> dict[str, Any]:
 
 async def read_object(source: Source, file: str) -> dict[str, Any] | None:
     text = await source.text(file)
-    return None if text is None else parse_object(f"{source.name}/{file}", text)
+    return None if text is None else _parse_object(f"{source.name}/{file}", text)
 
 
 @dataclass(frozen=True)

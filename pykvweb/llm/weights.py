@@ -11,10 +11,11 @@ from pykvweb.device import Device
 from pykvweb.errors import ModelError, PlanError
 from pykvweb.formats.base import PIECE
 from pykvweb.host import Source, Stream
-from pykvweb.llm.safetensors import ITEM_BYTES, Tensor, read_header
 from pykvweb.program import Buffers
+from pykvweb.safetensors import ITEM_BYTES, Tensor, header_size, parse_header
 
 CHUNK_BYTES = 16 << 20
+_TYPES = ("BF16", "F16", "F32")
 
 Progress = Callable[[int, int], None]  # weights loaded so far, and in all
 
@@ -81,7 +82,7 @@ class Weights(Buffers):
             if stream is None:
                 raise ModelError(f"{source.name} has no {file}; pykvweb reads weights from safetensors files")
             with stream:
-                for tensor in await read_header(stream):
+                for tensor in await _read_header(stream):
                     if tensor.name in wanted:
                         await self._take(stream, tensor, wanted.pop(tensor.name))
                         done += tensor.nbytes // ITEM_BYTES[tensor.dtype]
@@ -97,8 +98,8 @@ class Weights(Buffers):
         stack = self.stacks[name]
         rows = stack.parts[tensor.name]
         shape = (rows,) if stack.columns is None else (rows, stack.columns)
-        if tensor.dtype not in ITEM_BYTES:
-            raise ModelError(f"{tensor.name} has type {tensor.dtype}; pykvweb reads {', '.join(ITEM_BYTES)}")
+        if tensor.dtype not in _TYPES:
+            raise ModelError(f"{tensor.name} has type {tensor.dtype}; pykvweb reads {', '.join(_TYPES)}")
         if tensor.shape != shape:
             raise ModelError(f"{tensor.name} has shape {tensor.shape}, but config.json calls for {shape}")
         if stack.columns is None:
@@ -133,6 +134,14 @@ class Weights(Buffers):
             self.named[block.buffer] = self.device.allocate(block.rows * row_bytes, block.buffer)
         self.matrices[name] = Matrix(dtype, rows, columns, blocks)
         return self.matrices[name]
+
+
+async def _read_header(stream: Stream) -> list[Tensor]:
+    def refuse(why: str) -> ModelError:
+        return ModelError(f"{stream.name} {why}")
+
+    size = header_size(stream.to_bytes(await stream.exactly(8)), refuse)
+    return parse_header(stream.to_bytes(await stream.exactly(size)), refuse)[0]
 
 
 def _floats(dtype: str, data: bytes) -> Floats:

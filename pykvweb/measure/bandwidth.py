@@ -1,4 +1,4 @@
-"""The device's read bandwidth, which is the floor under decode, and buffer copies by the same kernel."""
+"""The device's read bandwidth, which is the floor under decode."""
 
 import statistics
 import time
@@ -6,25 +6,14 @@ import time
 import numpy as np
 
 from pykvweb.closing import Closing
-from pykvweb.device import Buffer, Device
+from pykvweb.device import Device
 from pykvweb.errors import DeviceError
 from pykvweb.program import Buffers, Program
-from pykvweb.recipe import Dispatch, Recipe, dispatch, reads, writes
+from pykvweb.recipe import Recipe, dispatch, reads, writes
 
 _THREADS = 1024 * 256
 _WARM_SECONDS = 0.4
 _WARM_BYTES = 16 << 30  # between readbacks, so that the GPU is busy nearly throughout
-
-
-def _stream(source: str, target: str, nbytes: int, copy: bool) -> Dispatch:
-    uses = {"input": reads(source, "vec4u"), "out": writes(target, "vec4u")}
-    return dispatch("stream.wgsl", (_THREADS // 256, 1, 1), uses, {"count": nbytes // 16}, copy=copy)
-
-
-async def copy(device: Device, source: Buffer, target: Buffer) -> None:
-    recipe = Recipe({}, (_stream("source", "target", source.nbytes, copy=True),))
-    with await Program.build(device, recipe, {"source": source, "target": target}) as program:
-        program.run()
 
 
 class Streamer(Closing):
@@ -42,7 +31,9 @@ class Streamer(Closing):
         with data.closed_on_error():
             for i in range(blocks):
                 device.write(data.named["data"], block, i * block.nbytes)
-            recipe = Recipe({"sums": block.nbytes}, (_stream("data", "sums", data.nbytes, copy=False),))
+            uses = {"input": reads("data", "vec4u"), "out": writes("sums", "vec4u")}
+            stream = dispatch("stream.wgsl", (_THREADS // 256, 1, 1), uses, {"count": data.nbytes // 16})
+            recipe = Recipe({"sums": block.nbytes}, (stream,))
             program = await Program.build(device, recipe, data.named)
             with program.closed_on_error():
                 program.run()

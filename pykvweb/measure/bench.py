@@ -11,9 +11,10 @@ from pykvweb.cache import KVCache
 from pykvweb.device import Device
 from pykvweb.errors import DeviceError, InputError
 from pykvweb.formats import Format
-from pykvweb.layouts import Contiguous, Layout, Paged, PagedSlots
+from pykvweb.layouts import Contiguous, Layout, Paged
 from pykvweb.measure.bandwidth import Streamer
 from pykvweb.measure.cases import Case, Oracle, random_tokens, time_ours
+from pykvweb.pages import PagedSlots
 from pykvweb.planner import CacheSpec
 from pykvweb.planner.ends import LAST
 from pykvweb.recipe import ceil_div
@@ -110,7 +111,7 @@ async def _filled(device: Device, case: Case, format: str, layout: Layout) -> tu
     cache = KVCache(device, kv_heads, head_dim, length, batch, format=format, layout=layout)
     with cache.closed_on_error():
         if isinstance(cache.state.slots, PagedSlots):
-            random.Random(0).shuffle(cache.state.slots.free)  # as in a pool that has been in use
+            random.Random(0).shuffle(cache.state.slots.pool.free)  # as in a pool that has been in use
         await cache.append(case.k, case.v)
         oracle = await Oracle.over(case, cache)
         # The last past tokens are written again, so that they are the exact ones.

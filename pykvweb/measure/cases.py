@@ -9,8 +9,9 @@ import numpy as np
 from pykvweb import reference
 from pykvweb.cache import KVCache
 from pykvweb.checks import Floats
+from pykvweb.device import Buffer
 from pykvweb.errors import DeviceError
-from pykvweb.measure.bandwidth import Streamer, copy
+from pykvweb.measure.bandwidth import Streamer
 from pykvweb.planner import Operation, Plan
 from pykvweb.planner.ends import Ends
 from pykvweb.program import Program
@@ -98,13 +99,12 @@ async def time_ours(case: Case, cache: KVCache, oracle: Oracle) -> Timing:
     new = np.concatenate([x[:, -q_len:].reshape(batch, q_len, -1) for x in (case.q, case.k, case.v)], axis=2)
     new = np.pad(new, ((0, 0), (0, -q_len % plan.chunk), (0, 0)))
     with ExitStack() as stack:
-        lent = {}
+        lent: dict[str, Buffer] = {}
         dispatches: list[Dispatch] = []
         for layer in range(case.layers):
             store = stack.enter_context(Store(device, spec))
-            for name, buffer in store.named.items():
-                await copy(device, cache.state.store.named[name], buffer)
-                lent[f"{layer}.{name}"] = buffer
+            store.copy_from(cache.state.store)
+            lent |= {f"{layer}.{name}": buffer for name, buffer in store.named.items()}
             dispatches += plan.recipe(f"{layer}.").dispatches
         recipe = Recipe(plan.recipe().buffers, tuple(dispatches))
         recordings, outs = [], []

@@ -1,10 +1,11 @@
-"""A Llama with random f16 weights, for timing. Every layer has the same ones, so that they are made once."""
+"""A Llama with random f16 weights, for timing and checks. Every layer has the same ones, so that they are made once."""
 
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pykvweb import reference
 from pykvweb.device import Device
 from pykvweb.llm.llama import Llama
 from pykvweb.llm.weights import Weights
@@ -22,7 +23,7 @@ SMOLLM2_1_7B = Llama(
     rope_theta=130000.0,
     tie_word_embeddings=True,
 )
-# For software adapters, where the run only shows that the benchmark works.
+# For checks, and for software adapters, where a run only shows that the benchmark works.
 TINY = replace(
     SMOLLM2_1_7B,
     vocab_size=512,
@@ -62,3 +63,21 @@ async def upload(device: Device, family: Llama, matrices: Matrices) -> Weights:
                 weights.write(block.buffer, matrices[name][block.first_row : block.first_row + block.rows])
             await device.check()
     return weights
+
+
+def reference_logits(family: Llama, matrices: Matrices, ids: list[int]) -> reference.Doubles:
+    """[tokens, vocab], in float64."""
+
+    def linear(x: reference.Doubles, name: str, norm: bool = False) -> reference.Doubles:
+        sizes = np.sqrt((x * x).mean(axis=-1, keepdims=True) + family.rms_norm_eps) if norm else 1
+        return np.asarray(x / sizes @ matrices[name].astype(np.float64).T)
+
+    x = matrices["embed"][ids].astype(np.float64)
+    edges = np.cumsum([family.num_attention_heads, family.num_key_value_heads])
+    for i in range(family.num_hidden_layers):
+        q, k, v = np.split(linear(x, f"{i}.qkv", True).reshape(1, len(ids), -1, family.head_dim), edges, axis=2)
+        q, k = (reference.rope(part, np.arange(len(ids)), family.rope_theta) for part in (q, k))
+        x = x + linear(reference.attention(q, k, v)[0].reshape(len(ids), -1), f"{i}.o")
+        gate = linear(x, f"{i}.gate", True)
+        x = x + linear(gate / (1 + np.exp(-gate)) * linear(x, f"{i}.up", True), f"{i}.down")
+    return linear(x, "embed", True)

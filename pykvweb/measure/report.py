@@ -82,3 +82,12 @@ def model_report(result: dict[str, Any]) -> str:
             notes.append(f"peer not timed for {case['length']} {case['format']}: {peer['skipped']}")
     heading = [_adapter(result), f"{result['model']}, random f16 weights; peer: {result['peer'] or 'none'}"]
     return "\n".join([*heading, "", *_aligned(table), *notes])
+
+
+def doctor_report(result: dict[str, Any]) -> str:
+    lines = [_adapter(result), *(f"  {name}: {value}" for name, value in result["limits"].items()), ""]
+    lines += [
+        f"{'ok  ' if check['passed'] else 'FAIL'} {check['name']} ({check['detail']})" for check in result["checks"]
+    ]
+    advice = "some kernels are wrong on this device; try --baseline, or a newer browser or driver"
+    return "\n".join([*lines, "", "every kernel matches the reference" if result["passed"] else advice])

@@ -9,10 +9,11 @@ from pykvweb.calls import Call
 from pykvweb.checks import Floats
 from pykvweb.device import Device
 from pykvweb.errors import InputError
-from pykvweb.layouts import MAX_TOKENS, Indices
+from pykvweb.layouts import MAX_TOKENS
 from pykvweb.onnx import decoder, steps
 from pykvweb.onnx.node import Array, Node, Refusal, Schema, require
 from pykvweb.ops import with_bias
+from pykvweb.pages import Indices
 from pykvweb.planner.spec import CacheSpec, Stage
 
 _STAGES: tuple[Stage | None, ...] = (None, "masked", "softmax")

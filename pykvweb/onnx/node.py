@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from pykvweb import checks, records
 from pykvweb.device import Device
 from pykvweb.errors import InputError
-from pykvweb.layouts import MAX_TOKENS, Indices
+from pykvweb.layouts import MAX_TOKENS
+from pykvweb.pages import Indices
 
 Array = NDArray[Any]
 

@@ -5,9 +5,10 @@ import numpy as np
 from pykvweb import checks
 from pykvweb.device import Device
 from pykvweb.errors import InputError
-from pykvweb.layouts import MAX_TOKENS, Indices, Paged
+from pykvweb.layouts import MAX_TOKENS, Paged
 from pykvweb.onnx import decoder, steps
 from pykvweb.onnx.node import Array, Node, Refusal, Schema, require
+from pykvweb.pages import Indices
 
 
 def _counts(node: Node, tokens: int) -> Indices:

@@ -7,9 +7,9 @@ from pykvweb.calls import Call
 from pykvweb.checks import Floats
 from pykvweb.device import Device
 from pykvweb.errors import InputError
-from pykvweb.layouts import Indices
 from pykvweb.onnx import steps
 from pykvweb.onnx.node import Array, Node, Schema, require
+from pykvweb.pages import Indices
 from pykvweb.planner import Operation, Turn
 
 

@@ -13,8 +13,9 @@ from pykvweb.cache import KVCache
 from pykvweb.calls import Call, Results
 from pykvweb.checks import Floats
 from pykvweb.device import Device
-from pykvweb.layouts import Indices, Layout
+from pykvweb.layouts import Layout
 from pykvweb.onnx.node import Array
+from pykvweb.pages import Indices
 from pykvweb.planner import Operation
 
 

@@ -49,18 +49,20 @@ def plan_segments(spec: CacheSpec, caps: Caps) -> tuple[Segment, ...]:
     return tuple(Segment(i, i * most, min(most, total - i * most)) for i in range(ceil_div(total, most)))
 
 
-def cache_buffers(spec: CacheSpec, segments: tuple[Segment, ...]) -> dict[str, int]:
-    """The bytes of each of a cache's buffers."""
-    sizes = {
+def plane_buffers(spec: CacheSpec, segments: tuple[Segment, ...]) -> dict[str, int]:
+    """The bytes of each buffer of codes and scales."""
+    return {
         segment.name(side): round_up(spec.kv_heads * segment.slots * format.row_bytes, 16)
         for segment in segments
         for side, format in sides(spec)
     }
-    if table_bytes := spec.layout.table_bytes(spec.batch, spec.capacity):
-        sizes["pages"] = table_bytes
-    if spec.ends:
-        sizes["ends"] = spec.ends.nbytes(spec.batch, spec.kv_heads)
-    return sizes
+
+
+def side_buffers(spec: CacheSpec) -> dict[str, int]:
+    """Those of a cache's other buffers."""
+    sizes = {"pages": spec.layout.table_bytes(spec.batch, spec.capacity)}
+    sizes["ends"] = spec.ends.nbytes(spec.batch, spec.kv_heads) if spec.ends else 0
+    return {name: nbytes for name, nbytes in sizes.items() if nbytes}
 
 
 def value_bits(specs: Sequence[CacheSpec]) -> float:

@@ -1,16 +1,10 @@
-// Reads a buffer once at full width: to copy it, or only to measure how fast that can be done. Workgroups stride
-// over it together, and take no workgroup memory.
+// Reads a buffer once, and writes each thread's sum. A workgroup owns 256 of every so many vectors, and takes no
+// workgroup memory.
 @compute @workgroup_size(256)
-fn main(@builtin(global_invocation_id) at: vec3u, @builtin(num_workgroups) grid: vec3u) {
+fn main(@builtin(global_invocation_id) at: vec3u, @builtin(num_workgroups) groups: vec3u) {
   var sum = vec4u();
-  for (var i = at.x; i < params.count; i += grid.x * 256u) {
-    {% if copy %}
-    out[i] = input[i];
-    {% else %}
+  for (var i = at.x; i < params.count; i += groups.x * 256u) {
     sum += input[i];
-    {% endif %}
   }
-  {% if not copy %}
   out[at.x] = sum;
-  {% endif %}
 }

@@ -1,0 +1,102 @@
+"""Checks each kernel against float64 on this very device."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pykvweb import reference
+from pykvweb.cache import KVCache
+from pykvweb.device import Device, require_device
+from pykvweb.errors import DeviceLostError, Error
+from pykvweb.layouts import Contiguous, Layout, Paged, Ring
+from pykvweb.llm.caches import cache_specs
+from pykvweb.llm.session import Session
+from pykvweb.measure.cases import random_tokens
+from pykvweb.measure.random_model import TINY, random_matrices, reference_logits, upload
+from pykvweb.ops import attention
+from pykvweb.planner import plan
+from pykvweb.rope import Rope
+
+# The relative error that each format may add to a row.
+_LOSS = {"f32": 1e-5, "f16": 1e-3, "q8": 1e-2, "q4": 0.12, "q3": 0.22, "ort-q4": 0.2}
+_TOLERANCE = 1e-3
+_KEYS = 300
+
+Errors = dict[str, tuple[float, float]]  # each kernel's relative error, and its limit
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Report:
+    adapter: str
+    limits: dict[str, Any]
+    checks: list[Check]
+
+    @property
+    def passed(self) -> bool:
+        return all(check.passed for check in self.checks)
+
+
+async def doctor(device: Device, progress: Callable[[str], None] = lambda note: None) -> Report:
+    """Every format, layout and route, and a model's kernels. A kernel that fails is reported, not raised."""
+    require_device(device)
+    layouts: dict[str, Layout] = {"q8": Paged(), "q4": Ring(_KEYS)}
+    trials: dict[str, Callable[[], Awaitable[Errors]]] = {}
+    for format in _LOSS:
+        layout = layouts.get(format, Contiguous())
+        trials[f"{format}, {type(layout).__name__.lower()}"] = partial(_attention, device, format, layout, 64)
+    trials["f16, head size 640"] = partial(_attention, device, "f16", Contiguous(), 640)
+    trials["model"] = partial(_model, device)
+    checks = []
+    for name, trial in trials.items():
+        progress(f"checking {name}")
+        try:
+            for kernel, (error, limit) in (await trial()).items():
+                checks.append(Check(f"{name}: {kernel}", error < limit, f"error {error:.1e}, limit {limit:g}"))
+        except DeviceLostError:
+            raise
+        except Error as error:
+            checks.append(Check(name, False, str(error)))
+    return Report(device.adapter, asdict(device.caps), checks)
+
+
+async def _attention(device: Device, format: str, layout: Layout, head_dim: int) -> Errors:
+    q, k, v = (random_tokens(seed, _KEYS, heads, head_dim) for seed, heads in enumerate((8, 2, 2)))
+    turned_q, turned_k = (reference.rope(x, np.arange(_KEYS)) for x in (q, k))
+    with KVCache(device, 2, head_dim, _KEYS, format=format, layout=layout) as cache:
+        await cache.append(k, v, Rope())
+        held = await cache.read()
+        errors = {"append": (reference.relative_error(held, (turned_k, v)), _LOSS[format])}
+        for count in (1, 40):
+            out = await attention(q[:, -count:], cache=cache, rope=Rope())
+            expected, _ = reference.attention(turned_q[:, -count:], *held)
+            route = plan(q_heads=8, kv_heads=2, head_dim=head_dim, q_len=count, capacity=_KEYS, caps=device.caps).route
+            errors[f"{route}, {count} of {_KEYS}"] = reference.relative_error(out, expected), _TOLERANCE
+    return errors
+
+
+async def _model(device: Device) -> Errors:
+    matrices, ids = random_matrices(TINY), list(range(3, 500, 7))
+    expected = reference_logits(TINY, matrices, ids)
+    with (
+        await upload(device, TINY, matrices) as weights,
+        Session(TINY, weights, cache_specs(TINY, "f32", 99)) as session,
+    ):
+        await session.build(decode=True)
+        prefill = (await session.score([ids[:-1]]))[0]
+        token = (await session.sample(ids[-1:], 1, 0.0, 0))[0, 0]
+        decode = await session.decode.read("logits", (TINY.vocab_size,))
+    return {
+        "prefill": (reference.relative_error(prefill, expected[:-1]), _TOLERANCE),
+        "decode": (reference.relative_error(decode, expected[-1]), _TOLERANCE),
+        "sampling": (float(token != decode.argmax()), 0.5),
+    }
