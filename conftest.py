@@ -53,6 +53,6 @@ def baseline():
     yield from lend(True)
 
 
-@pytest.fixture(params=["tuned", "baseline"])
+@pytest.fixture(params=["tuned", pytest.param("baseline", marks=pytest.mark.twin)])
 def gpu(request):
     return request.getfixturevalue(request.param)

@@ -48,4 +48,4 @@ async def pytest_in_chrome(*arguments, data=None, served=None):
 
 def sample(config):
     """The arguments that pick the representative set, unless --everything was given."""
-    return () if config.getoption("everything") else ("-m", "chrome")
+    return () if config.getoption("everything") else ("-m", "chrome and not twin")

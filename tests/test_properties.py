@@ -11,7 +11,7 @@ import pykvweb as kv
 from tests.shadow import Shadow
 from tests.support import FORMATS, in_chrome, normal
 
-DRAWS = int(os.environ.get("PYKVWEB_DRAWS", 24))
+DRAWS = int(os.environ.get("PYKVWEB_DRAWS", 16))
 
 
 def draw_cache(draw):

@@ -29,8 +29,8 @@ async def test_each_query_head_reads_its_own_kv_head(gpu, q_heads, kv_heads):
 
 @pytest.mark.parametrize("head_dim", [80, 96, 192])
 @pytest.mark.parametrize("format", [name for name in FORMATS if name != "ort-q4"])
-async def test_head_sizes_that_are_no_power_of_two(tuned, format, head_dim):
-    shadow = Shadow(tuned, 1, head_dim, 40, format=format)
+async def test_head_sizes_that_are_no_power_of_two(baseline, format, head_dim):
+    shadow = Shadow(baseline, 1, head_dim, 40, format=format)
     await prefill_then_decode(shadow, 2)
     await shadow.check_contents([LOSS[format]] * 2)
 
@@ -60,11 +60,10 @@ def test_sizes_that_cannot_work_are_refused(gpu):
         kv.KVCache(gpu, 1, 96, 8, format="ort-q4")
 
 
-@pytest.mark.chrome
 @pytest.mark.parametrize("head_dim", [8, 128, 512])
-@pytest.mark.parametrize("queries", [1, 17])
+@pytest.mark.parametrize("queries", [in_chrome(1), 17])
 async def test_no_subgroup_size_is_assumed(tuned, head_dim, queries):
-    """These rows take 1, 16 and 64 lanes. lavapipe has subgroups of 8, SwiftShader of 4 and NVIDIA of 32."""
+    """lavapipe has subgroups of 8, SwiftShader of 4 and NVIDIA of 32."""
     keys = 8192 if head_dim == 8 or queries == 1 else 512
     q, k, v = ramp(0, keys, 1, head_dim)
     out = await kv.attention(q[:, :queries], k, v, device=tuned)
