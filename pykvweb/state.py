@@ -132,3 +132,4 @@ class CacheState(Closing):
         self.slots.fit([0] * len(lengths) if self.store.closed else lengths)
         self.exact_starts = [min(start, n) for start, n in zip(self.exact_starts, lengths, strict=True)]
         self.lengths = lengths
+        self.key_size *= any(lengths)

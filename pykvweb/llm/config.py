@@ -40,7 +40,7 @@ class Config:
         except InputError as error:
             raise ModelError(f"config.json: {error}") from None
 
-    def positive(self, name: str, default: float) -> float:
+    def positive(self, name: str, default: float | None = None) -> float:
         try:
             return checks.number(name, self.get(name, default), 0, above=True)
         except InputError as error:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from pykvweb.errors import ModelError
 from pykvweb.llm.builder import Builder
 from pykvweb.llm.config import Config
+from pykvweb.llm.scaling import RopeScaling
 from pykvweb.llm.weights import Stack
 from pykvweb.planner import Operation, Turn
 from pykvweb.rope import Rope
@@ -27,6 +28,7 @@ class Llama:
     rms_norm_eps: float
     rope_theta: float
     tie_word_embeddings: bool
+    rope_scaling: RopeScaling | None = None
 
     @classmethod
     def from_config(cls, config: Config) -> "Llama":
@@ -36,8 +38,6 @@ class Llama:
         config.require("rope_interleaved", False)
         config.require("quantization_config", None)
         rope = config.section("rope_scaling", "rope_parameters")
-        rope.require("rope_type", "default")
-        rope.require("type", "default")
         for section in (config, rope):
             section.require("partial_rotary_factor", 1)
         hidden, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
@@ -53,6 +53,7 @@ class Llama:
             rms_norm_eps=config.positive("rms_norm_eps", 1e-6),
             rope_theta=rope.positive("rope_theta", config.positive("rope_theta", 10000.0)),
             tie_word_embeddings=bool(config.get("tie_word_embeddings", False)),
+            rope_scaling=RopeScaling.from_config(rope),
         )
         if heads % model.num_key_value_heads or model.head_dim % 2:
             raise ModelError(
@@ -89,7 +90,8 @@ class Llama:
 
     @property
     def frequencies(self) -> NDArray[np.float64]:
-        return Rope(self.rope_theta).frequencies(self.head_dim)
+        plain = Rope(self.rope_theta).frequencies(self.head_dim)
+        return self.rope_scaling.applied(plain) if self.rope_scaling else plain
 
     def body(self, build: Builder, attend: Callable[[int], None]) -> None:
         """From token ids to the residual stream, `x`. `attend(layer)` turns `qkv` into `out`."""

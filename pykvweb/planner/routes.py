@@ -7,10 +7,10 @@ from pykvweb.caps import Caps
 from pykvweb.planner.spec import CacheSpec, Operation
 from pykvweb.recipe import ceil_div, next_power_of_two, round_up
 
-THREADS = 128  # in every attention kernel: the largest subgroup, so all subgroups are full
+THREADS = 128  # in both fused kernels
 FUSED_HEAD_DIM = 512  # past this, a row's accumulators outgrow the registers
 DECODE_PASSES = 8  # up to this many passes over the keys, one for each token and set of heads, beat a prefill tile
-_TABLE_BYTES = 160  # two tables of levels and a counter, beside a kernel's own
+_TABLE_BYTES = 160  # ort-q4's two tables of levels, beside a kernel's own
 
 
 @dataclass(frozen=True)

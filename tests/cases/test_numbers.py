@@ -96,3 +96,5 @@ async def test_what_could_overflow_f32_is_refused_before_a_ring_or_its_ends_are_
     with pytest.raises(kv.InputError, match="overflow"):
         await kv.attention(q * last, k * last, v * last, cache=cache)
     np.testing.assert_array_equal(await cache.read(), held)
+    cache.truncate(0)
+    assert np.isfinite(await kv.attention(1e29 * last, last, last, cache=cache)).all()

@@ -1,6 +1,7 @@
 """The Llama runtime on small random models, against transformers."""
 
 import asyncio
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -28,6 +29,19 @@ async def test_logits_match_transformers(gpu, tmp_path, options):
     expected = logits_of(make_llama(tmp_path, **options), IDS)
     llm = await kv.load(tmp_path, device=gpu, format="f32")
     assert_close(await llm.logits(IDS), expected, 1e-4)
+
+
+@pytest.mark.parametrize("old_spelling", [False, True])
+async def test_llama_3_rope_scaling(baseline, tmp_path, old_spelling):
+    scaling = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    scaling["original_max_position_embeddings"] = 64
+    expected = logits_of(make_llama(tmp_path, rope_parameters=scaling | {"rope_theta": 5e5}), IDS[:1])
+    if old_spelling:
+        config = json.loads((tmp_path / "config.json").read_text())
+        del config["rope_parameters"]
+        (tmp_path / "config.json").write_text(json.dumps(config | {"rope_scaling": scaling, "rope_theta": 5e5}))
+    llm = await kv.load(tmp_path, device=baseline, format="f32")
+    assert_close(await llm.logits(IDS[:1]), expected, 1e-4)
 
 
 async def test_last_logits_of_ragged_rows(tuned, tiny):

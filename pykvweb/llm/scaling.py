@@ -1,0 +1,35 @@
+"""Llama 3's RoPE scaling: slow channels are slowed further, so that a longer context stays within trained angles."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pykvweb.errors import ModelError
+from pykvweb.llm.config import Config
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
+
+    @classmethod
+    def from_config(cls, rope: Config) -> "RopeScaling | None":
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        if kind == "default":
+            return None
+        if kind != "llama3":
+            raise ModelError(f"config.json has rope_type={kind!r}; pykvweb supports 'default' and 'llama3'")
+        factor, low, high = (rope.positive(name) for name in ("factor", "low_freq_factor", "high_freq_factor"))
+        if high <= low:
+            raise ModelError(f"config.json: high_freq_factor is {high:g}; it must be above low_freq_factor, {low:g}")
+        return cls(factor, low, high, rope.integer("original_max_position_embeddings"))
+
+    def applied(self, frequencies: NDArray[np.float64]) -> NDArray[np.float64]:
+        """A pair that made few turns over the original context is divided by `factor`; one that made many is kept."""
+        turns = frequencies * self.original_max_position_embeddings / (2 * np.pi)
+        kept = np.interp(turns, (self.low_freq_factor, self.high_freq_factor), (0, 1))
+        return np.asarray(frequencies * (kept + (1 - kept) / self.factor))
