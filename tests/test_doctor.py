@@ -6,7 +6,7 @@ from tests.support import FORMATS
 
 async def test_a_sound_device_passes_on_every_route(tuned, monkeypatch):
     assert list(doctor._LOSS) == FORMATS
-    monkeypatch.setattr(doctor, "_LOSS", {name: doctor._LOSS[name] for name in ("q8", "q4")})
+    monkeypatch.setattr(doctor, "FORMATS", ["q8", "q4"])
     before = tuned.allocated_bytes
     report = await kv.doctor(tuned)
     assert report.passed, report
@@ -16,7 +16,7 @@ async def test_a_sound_device_passes_on_every_route(tuned, monkeypatch):
 
 
 def test_a_device_that_does_no_work_fails(capsys, monkeypatch):
-    monkeypatch.setattr(doctor, "_LOSS", {"f16": 1e-3})
+    monkeypatch.setattr(doctor, "FORMATS", ["f16"])
     monkeypatch.setattr(kv.Device, "submit", lambda device, recordings: None)
     assert main(["doctor", "--backend", "native", "--baseline"]) == 1
     printed = capsys.readouterr().out

@@ -11,6 +11,7 @@ from pykvweb import reference
 from pykvweb.cache import KVCache
 from pykvweb.device import Device, require_device
 from pykvweb.errors import DeviceLostError, Error
+from pykvweb.formats import FORMATS
 from pykvweb.layouts import Contiguous, Layout, Paged, Ring
 from pykvweb.llm.caches import cache_specs
 from pykvweb.llm.session import Session
@@ -51,7 +52,7 @@ async def doctor(device: Device, progress: Callable[[str], None] = lambda note: 
     require_device(device)
     layouts: dict[str, Layout] = {"q8": Paged(), "q4": Ring(_KEYS)}
     trials: dict[str, Callable[[], Awaitable[Errors]]] = {}
-    for format in _LOSS:
+    for format in FORMATS:
         layout = layouts.get(format, Contiguous())
         trials[f"{format}, {type(layout).__name__.lower()}"] = partial(_attention, device, format, layout, 64)
     trials["f16, head size 640"] = partial(_attention, device, "f16", Contiguous(), 640)
