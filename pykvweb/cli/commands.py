@@ -89,25 +89,28 @@ def _read_text(path: Path) -> str:
     return text
 
 
+async def _run(job: str, args: Namespace, options: dict[str, Any], emit: jobs.Emit) -> dict[str, Any]:
+    """On the chosen back end, with no files of the host's."""
+    if args.backend == "native":
+        return await jobs.run(job, options, emit)
+    return await driver.run_job(job, lambda url: options, emit, {})
+
+
 async def _run_on_model(job: str, args: Namespace, options: dict[str, Any], emit: jobs.Emit) -> dict[str, Any]:
     options = options | {"model": args.model, "baseline": args.baseline}
     source = open_source(args.model)
-    if args.backend == "native":
-        return await jobs.run(job, options, emit)
-    if isinstance(source, Folder):
+    if args.backend == "browser" and isinstance(source, Folder):
         files = await driver.model_files(source, "model/")
         return await driver.run_job(job, lambda url: options | {"model": f"{url}model"}, emit, files)
-    return await driver.run_job(job, lambda url: options, emit, {})
+    return await _run(job, args, options, emit)
 
 
 async def bench(args: Namespace, emit: jobs.Emit) -> Output:
     given = {field.name: getattr(args, field.name, None) for field in fields(Settings)}
     settings = Settings(**{name: value for name, value in given.items() if value is not None})
     options = asdict(settings) | {"baseline": args.baseline, "whole_model": args.whole_model}
-    if args.backend == "native":
-        result = await jobs.run("bench", options, emit)
-    elif args.no_peer:
-        result = await driver.run_job("bench", lambda url: options, emit, {})
+    if args.backend == "native" or args.no_peer:
+        result = await _run("bench", args, options, emit)
     else:
         files = driver.folder_files("peer/", assets.package(pins.ONNXRUNTIME))
         result = await driver.run_job("bench", lambda url: options | {"peer_url": f"{url}peer/"}, emit, files)
@@ -115,11 +118,7 @@ async def bench(args: Namespace, emit: jobs.Emit) -> Output:
 
 
 async def doctor(args: Namespace, emit: jobs.Emit) -> Output:
-    options = {"baseline": args.baseline}
-    if args.backend == "native":
-        result = await jobs.run("doctor", options, emit)
-    else:
-        result = await driver.run_job("doctor", lambda url: options, emit, {})
+    result = await _run("doctor", args, {"baseline": args.baseline}, emit)
     return result, doctor_report(result)
 
 

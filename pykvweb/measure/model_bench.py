@@ -38,13 +38,14 @@ async def bench_model(device: Device, settings: Settings, note: Callable[[str], 
     with await upload(device, family, matrices) as weights:
         for format in settings.formats:
             cold, _ = await _first_token(family, weights, format)
+            if peer:
+                bits = peer_bits(FORMATS[format](family.head_dim))
+                _, logits = await _first_token(family, weights, peer.format(bits))
             for length in lengths:
                 note(f"model {length} {format}")
                 row = {"length": length, "format": format, "first_token_seconds": cold}
                 row |= await _rates(family, weights, format, length, steps)
                 if peer:
-                    bits = peer_bits(FORMATS[format](family.head_dim))
-                    _, logits = await _first_token(family, weights, peer.format(bits))
                     timed = await time_model(peer, family, peer_weights, bits, length, steps, (_CHECK_IDS, logits))
                     row["peer"] = {"bits": bits, **timed}
                     if "tokens_per_second" in timed:
